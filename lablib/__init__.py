@@ -11,11 +11,13 @@ from .comm import Mesh, trace
 from .comm.world import device, rank, world_size
 from .decoder.decoder import Decoder, Generation, Token
 from .decoder.options import PerRow
+from .layers.batches import shard_batch
+from .layers.clipping import GradScaler, clip_grad_norm_
 from .layers.dropout import ParallelDropout
 from .layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
-from .layers.gradients import clip_grad_norm_, no_sync, sequence_parallel
 from .layers.linear import ColumnParallelLinear, RowParallelLinear
 from .layers.loss import vocab_parallel_cross_entropy
+from .layers.record import no_sync, sequence_parallel
 from .pipeline.executor import Pipeline
 from .pipeline.schedule import Schedule, Simulation
 from .pipeline.stages import Stages
@@ -39,11 +41,16 @@ from .sharding.auto.strategies import ShardingStrategy, StrategiesVector
 from .sharding.calibration import calibrate
 from .sharding.cost import collective_time, get_comm_cost
 from .sharding.layout import Layout
-from .sharding.parameters import layout_of
+from .sharding.parameters import shard_parameter
+from .sharding.placement import layout_of
 from .sharding.randomness import RandomStream
 from .sharding.reshard import ReshardPlan, plan_reshard
 from .sharding.spec import ShardingSpec
 from .sharding.steps import CommPattern, CommSpec
+
+# So that `from lablib.rules import Column` works, as `lablib.rules.Column` does.
+sys.modules[f"{__name__}.rules"] = rules
+sys.modules[f"{__name__}.patterns"] = patterns
 
 __all__ = [
     "Cluster",
@@ -55,6 +62,7 @@ __all__ = [
     "Deployment",
     "FeatureParallelEmbedding",
     "Generation",
+    "GradScaler",
     "HARDWARE",
     "Hardware",
     "Layout",
@@ -102,6 +110,8 @@ __all__ = [
     "rules",
     "save_checkpoint",
     "sequence_parallel",
+    "shard_batch",
+    "shard_parameter",
     "solve",
     "split_stages",
     "trace",

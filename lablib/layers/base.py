@@ -1,16 +1,18 @@
 """What all parallel layers share: cutting a weight, and remembering how it was cut."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh, world
 from ..comm.mesh import check_axis
+from ..sharding.agreement import agree
 from ..sharding.layout import Layout, deal, part_lengths
-from ..sharding.parameters import agree, set_layout
+from ..sharding.parameters import shard_parameter, table_of
 from ..sharding.spec import ShardingSpec
+from .takeover import blank, check_takeover, inherit, stock_class
 
 Parts = int | Sequence[int]
 
@@ -43,41 +45,63 @@ def fresh(
     """A whole torch layer, drawn on the CPU from the first rank's seed: the same on any mesh and device."""
     where = torch.device(device or world.device())
     whole = kind(*args, device="meta" if where.type == "meta" else "cpu", dtype=dtype).to(where)
-    agree(whole.parameters(), peers(check_axis(axis).mesh))
+    agree(whole.named_parameters(), peers(check_axis(axis).mesh))
     return whole
 
 
 class ParallelModule(nn.Module):
-    """A module whose parameters are plain local tensors, each tagged with its `Layout`."""
+    """A module whose parameters are plain local tensors, each of which carries its `Layout`."""
+
+    _kind: ClassVar[type]  # the torch layer that it replaces
 
     def __init__(self, axis: Axis) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.axis = check_axis(axis)
         self.layouts: dict[str, Layout] = {}
+        table_of(self).fixed = True
 
     @classmethod
-    def _from(cls, whole: nn.Module, kind: type, axis: Axis, options: dict[str, Any]) -> Self:
-        if not isinstance(whole, kind):
-            raise TypeError(f"{cls.__name__} replaces an nn.{kind.__name__}, not a {type(whole).__name__}")
-        layer: Any = cls.__new__(cls)  # skip __init__, which would draw fresh weights
+    def _from(cls, whole: nn.Module, axis: Axis, options: dict[str, Any]) -> Self:
+        stock = stock_class(whole, cls._kind)
+        if not isinstance(whole, stock):
+            raise TypeError(f"{cls.__name__} replaces an nn.{stock.__name__}, not a {type(whole).__name__}")
+        try:
+            cls._check(whole, check_axis(axis), options)
+        except ValueError as error:
+            raise ValueError(
+                f"a {cls.__name__} cannot replace this {type(whole).__name__}: {error}"
+            ) from None
+        layer = blank(cls, type(whole), stock)  # skip __init__, which would draw fresh weights
         layer._split(whole, axis, **options)
-        return layer.train(whole.training)
+        inherit(layer, whole)
+        return layer
+
+    @classmethod
+    def _check(cls, whole: nn.Module, axis: Axis, options: dict[str, Any]) -> None:
+        whole_in, whole_out = cls._whole_ends(options)
+        check_takeover(whole, cls._kind, split=axis.size > 1, whole_in=whole_in, whole_out=whole_out)
+
+    @staticmethod
+    def _whole_ends(options: dict[str, Any]) -> tuple[bool, bool]:
+        """With these options, is the input whole, and is the output?"""
+        return True, True
 
     def _keep_shard(self, name: str, whole: Tensor, layout: Layout) -> None:
         self.layouts[name] = layout
-        self.register_parameter(name, nn.Parameter(layout.shard(whole.detach()), whole.requires_grad))
-        self._tag()
+        self.register_parameter(name, shard_parameter(whole, layout))
 
-    def _tag(self) -> None:
+    @torch.no_grad()
+    def _keep_blocks_of(self, whole: nn.Module, transposed: bool = False) -> None:
         for name, layout in self.layouts.items():
-            set_layout(getattr(self, name), layout)
-
-    # Copying, and moving off the meta device, make new parameters without our tags.
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._tag()
+            tensor = whole.get_parameter(name)
+            self.get_parameter(name).copy_(layout.shard(tensor.t() if transposed else tensor))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        had_no_values = [name for name in self.layouts if self.get_parameter(name).is_meta]
         super()._apply(*args, **kwargs)
-        self._tag()
+        table_of(self).refresh()
+        for (
+            name
+        ) in had_no_values:  # code that initialises each nn.Linear would pass us by, and must be found out
+            self.get_parameter(name).data.fill_(torch.nan)
         return self

@@ -14,18 +14,28 @@ from .base import ParallelModule, fresh, split_layout
 
 class _ParallelEmbedding(ParallelModule):
     weight: nn.Parameter
+    _kind = nn.Embedding
 
     @classmethod
     def from_embedding(cls, embedding: nn.Embedding, axis: Axis, **options: Any) -> Self:
         """This rank's share of `embedding`, with the constructor's options. Every rank passes the same weights."""
-        return cls._from(embedding, nn.Embedding, axis, options)
+        return cls._from(embedding, axis, options)
 
-    def _keep(self, whole: nn.Embedding, axis: Axis, dim: int, heads: int | None = None) -> None:
+    @classmethod
+    def _check(cls, whole: nn.Module, axis: Axis, options: dict[str, Any]) -> None:
         if whole.max_norm is not None or whole.scale_grad_by_freq or whole.sparse:
             raise ValueError(
                 "a split embedding supports padding_idx, but not max_norm, scale_grad_by_freq or sparse"
             )
-        super().__init__(axis)
+        super()._check(whole, axis, options)
+
+    def reset_parameters(self) -> None:
+        """Draw the whole table as torch does, and keep this rank's block."""
+        sizes = self.num_embeddings, self.embedding_dim
+        self._keep_blocks_of(nn.Embedding(*sizes, self.padding_idx, device="cpu", dtype=self.weight.dtype))
+
+    def _keep(self, whole: nn.Embedding, axis: Axis, dim: int, heads: int | None = None) -> None:
+        ParallelModule.__init__(self, axis)
         self.num_embeddings, self.embedding_dim = whole.weight.shape
         self.padding_idx = whole.padding_idx
         self._keep_shard("weight", whole.weight, split_layout(whole.weight, dim, axis, heads=heads))
@@ -94,6 +104,10 @@ class FeatureParallelEmbedding(_ParallelEmbedding):
     ) -> None:
         self._keep(whole, axis, 1, heads)
         self.gather_output = gather_output
+
+    @staticmethod
+    def _whole_ends(options: dict[str, Any]) -> tuple[bool, bool]:
+        return True, options.get("gather_output", False)
 
     def forward(self, ids: Tensor) -> Tensor:
         y = F.embedding(ids, self.weight, self.padding_idx)  # RS0

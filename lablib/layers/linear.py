@@ -12,8 +12,15 @@ from torch import Tensor, nn
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.layout import in_part_order
-from ..sharding.parameters import whole_layout
+from ..sharding.parameters import owes_a_sum
+from ..sharding.placement import whole_layout
 from .base import ParallelModule, Parts, fresh, split_layout
+from .takeover import stock_class
+
+
+def is_transposed(linear: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer that stores its weight as [in, out]. Its shards keep that form."""
+    return stock_class(linear, nn.Linear).__name__ == "Conv1D"
 
 
 class _ParallelLinear(ParallelModule):
@@ -21,12 +28,24 @@ class _ParallelLinear(ParallelModule):
     bias: nn.Parameter | None
     in_features: int
     out_features: int
-    _transposed = False  # the weight is stored as [in, out], as GPT-2 has it
+    _kind = nn.Linear
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, axis: Axis, **options: Any) -> Self:
         """This rank's share of `linear`, with the constructor's options. Every rank passes the same weights."""
-        return cls._from(linear, nn.Linear, axis, options)
+        return cls._from(linear, axis, options)
+
+    def _start(self, whole: nn.Linear, axis: Axis) -> None:
+        ParallelModule.__init__(self, axis)
+        self._transposed = is_transposed(whole)
+        self.out_features, self.in_features = (whole.weight.T if self._transposed else whole.weight).shape
+
+    def reset_parameters(self) -> None:
+        """Draw the whole layer as torch does, and keep this rank's block."""
+        whole = nn.Linear(
+            self.in_features, self.out_features, self.bias is not None, "cpu", self.weight.dtype
+        )
+        self._keep_blocks_of(whole, self._transposed)
 
     @property
     def _matrix(self) -> Tensor:
@@ -74,13 +93,20 @@ class ColumnParallelLinear(_ParallelLinear):
         parts: Parts = 1,
         sequence_dim: int | None = None,
     ) -> None:
-        super().__init__(axis)
-        self.out_features, self.in_features = whole.weight.shape
+        self._start(whole, axis)
         self.gather_output, self.sequence_dim = gather_output, sequence_dim
-        for name, tensor in whole.named_parameters():
-            self._keep_shard(name, tensor, split_layout(tensor, 0, axis, heads=heads, parts=parts))
+        outputs = 1 if self._transposed else 0
+        self._keep_shard(
+            "weight", whole.weight, split_layout(whole.weight, outputs, axis, heads=heads, parts=parts)
+        )
         if whole.bias is None:
             self.bias = None
+        else:
+            self._keep_shard("bias", whole.bias, split_layout(whole.bias, 0, axis, heads=heads, parts=parts))
+
+    @staticmethod
+    def _whole_ends(options: dict[str, Any]) -> tuple[bool, bool]:
+        return options.get("sequence_dim") is None, options.get("gather_output", False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.sequence_dim is None:
@@ -129,14 +155,20 @@ class RowParallelLinear(_ParallelLinear):
         heads: int | None = None,
         sequence_dim: int | None = None,
     ) -> None:
-        super().__init__(axis)
-        self.out_features, self.in_features = whole.weight.shape
+        self._start(whole, axis)
         self.input_is_split, self.sequence_dim = input_is_split, sequence_dim
-        self._keep_shard("weight", whole.weight, split_layout(whole.weight, 1, axis, heads=heads))
+        inputs = 0 if self._transposed else 1
+        self._keep_shard("weight", whole.weight, split_layout(whole.weight, inputs, axis, heads=heads))
         if whole.bias is None:
             self.bias = None
-        else:
-            self._keep_shard("bias", whole.bias, whole_layout(whole.bias, axis.mesh))
+            return
+        self._keep_shard("bias", whole.bias, whole_layout(whole.bias, axis.mesh))
+        if sequence_dim is not None:
+            owes_a_sum(self, "bias", axis)  # each rank adds it to only some tokens
+
+    @staticmethod
+    def _whole_ends(options: dict[str, Any]) -> tuple[bool, bool]:
+        return not options.get("input_is_split", True), options.get("sequence_dim") is None
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(self._own_features(x), self._matrix)  # x: RS0, y: RR+P0
@@ -144,12 +176,7 @@ class RowParallelLinear(_ParallelLinear):
             y = patterns.allreduce_fwd_identity_bwd(y, self.axis)  # RR
         else:
             y = patterns.reducescatter_fwd_gather_bwd(y, self.axis, dim=self.sequence_dim)  # S0R
-        return y if self.bias is None else y + self._bias().to(y.dtype)  # after the sum, so it counts once
-
-    def _bias(self) -> Any:
-        if self.sequence_dim is None or self.bias is None:
-            return self.bias
-        return patterns.identity_fwd_allreduce_bwd(self.bias, self.axis)  # each rank sees only some tokens
+        return y if self.bias is None else y + self.bias.to(y.dtype)  # after the sum, so it counts once
 
     def _own_features(self, x: Tensor) -> Tensor:
         expected = self._matrix.shape[1] if self.input_is_split else self.in_features

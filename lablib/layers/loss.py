@@ -8,6 +8,7 @@ from .. import comm
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.lookup import check_ids
+from .batches import count_targets
 
 
 def vocab_parallel_cross_entropy(
@@ -38,7 +39,9 @@ def vocab_parallel_cross_entropy(
 
     total, right = patterns.allreduce_fwd_identity_bwd(torch.stack([z.exp().sum(-1), right]), axis)
     losses = (total.log() - right).masked_fill(~counted, 0)
-    return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)
+    if reduction == "mean":
+        return losses.sum() / count_targets(target, ignore_index).to(losses)
+    return losses.sum() if reduction == "sum" else losses
 
 
 def _pick(z: Tensor, index: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from .. import comm
 from ..comm import world
+from ..layers.batches import IGNORED, warn_of_unequal_means
 from ..sharding.layout import deal
 from .post import Post, Routes
 from .schedule import Schedule, Span
@@ -21,7 +21,8 @@ class Pipeline:
     """Runs `stages` by `schedule`. Every rank of the mesh makes one, and makes the same calls on it.
 
     loss: `loss(output, target)` for one microbatch. With `reduction="mean"` it is a mean over the microbatch's
-        rows, and is weighted by their number. With "sum" the microbatches' losses are simply added.
+        rows, and is weighted by their number. With "tokens" it is a mean over the targets that are not -100,
+        and is weighted by their number, across replicas too. With "sum" the losses are simply added.
     """
 
     def __init__(
@@ -32,11 +33,10 @@ class Pipeline:
         *,
         reduction: str = "mean",
     ) -> None:
-        if not (
-            isinstance(stages, Stages) and isinstance(schedule, Schedule) and reduction in ("mean", "sum")
-        ):
+        known = reduction in ("mean", "tokens", "sum")
+        if not (isinstance(stages, Stages) and isinstance(schedule, Schedule) and known):
             raise TypeError(
-                "write Pipeline(split_stages(model, mesh), schedule, loss), with reduction 'mean' or 'sum'"
+                "write Pipeline(split_stages(model, mesh), schedule, loss), with reduction 'mean', 'tokens' or 'sum'"
             )
         self.stages, self.schedule, self._loss, self._reduction = stages, schedule, loss, reduction
         self._axis = axis = stages.mesh["pp"]
@@ -59,20 +59,49 @@ class Pipeline:
         """
         if self._loss is None:
             raise ValueError("to train, give the Pipeline a loss: Pipeline(stages, schedule, loss)")
+        if self._reduction == "tokens" and not isinstance(target, Tensor):
+            raise ValueError(
+                'reduction="tokens" counts the targets that are not -100: pass one tensor as target='
+            )
         mesh, training = self.stages.mesh, torch.is_grad_enabled()
-        with self.stages._one_step() if training else nullcontext():
-            losses = self._run(inputs, target, shared, self._loss, backward=training)
-        total = torch.tensor(sum(losses), dtype=torch.float64, device=self._device())
-        return comm.all_reduce(total, mesh["dp"] if training else mesh["pp", "dp"]).item() / mesh["dp"].size
+        batches, rows = _microbatches((inputs, target, shared), self._microbatches)
+        counts = [_count_targets(own_target, n) for (_, own_target, _), n in zip(batches, rows)]
+        with self.stages._one_step(training):
+            losses = self._run(batches, self._weights(rows, counts), backward=training)
+
+        # The counts ride with the loss: their mean square is their mean, squared, only if all are equal.
+        everyone = mesh["dp"] if training else mesh["pp", "dp"]
+        count = sum(counts) if self._has_the_loss() else 0
+        own = torch.tensor([sum(losses), count, count**2], dtype=torch.float64, device=self._device())
+        total, count_sum, square_sum = comm.all_reduce(own, everyone).tolist()
+        unequal = square_sum * mesh["dp"].size != count_sum**2
+        unequal |= any(own_count * sum(rows) != sum(counts) * n for own_count, n in zip(counts, rows))
+        if self._reduction == "mean" and unequal:
+            warn_of_unequal_means('Give the Pipeline reduction="tokens".')
+        return total / mesh["dp"].size
 
     @torch.no_grad()
     def predict(self, *inputs: Any, **shared: Any) -> Any:
         """Forward only. The rank with the last stage gets the whole batch's output, and the others None."""
-        outputs = self._run(inputs, None, shared, None, backward=False)
+        batches, _ = _microbatches((inputs, None, shared), self._microbatches)
+        with self.stages._one_step(training=False):
+            outputs = self._run(batches, None, backward=False)
         return tree_map(lambda *pieces: torch.cat(pieces), *outputs) if outputs else None
 
-    def _run(self, inputs: Any, target: Any, shared: Any, loss: Any, backward: bool) -> list[Any]:
-        batches, shares = _microbatches((inputs, target, shared), self._microbatches)
+    def _has_the_loss(self) -> bool:
+        return len(self._routes[True].home) - 1 in self.stages.numbers
+
+    def _weights(self, rows: list[int], counts: list[int]) -> list[float]:
+        """What each microbatch's loss is multiplied by."""
+        if self._reduction == "sum" or not self._has_the_loss():
+            return [1.0] * len(rows)
+        if self._reduction == "mean":
+            return [n / sum(rows) for n in rows]
+        replicas = self.stages.mesh["dp"]
+        total = int(comm.all_reduce(torch.tensor(sum(counts), device=self._device()), replicas))
+        return [replicas.size * count / max(total, 1) for count in counts]  # the replicas are then averaged
+
+    def _run(self, batches: list[Any], weights: list[float] | None, backward: bool) -> list[Any]:
         routes = self._routes[backward]
         post, last = Post(self._axis, routes, self._device()), len(routes.home) - 1
         saved = {}  # each live pass's inputs and outputs
@@ -87,9 +116,8 @@ class Pipeline:
                 # A stage may write into its input, which autograd forbids for a leaf.
                 given = [t if t is None else t.clone() for t in arrived] if stage else first_inputs
                 output = self.stages(stage, *given, **own_shared)
-                if stage == last and loss:
-                    weight = shares[microbatch] if self._reduction == "mean" else 1
-                    output = loss(output, own_target) * weight
+                if stage == last and weights:
+                    output = self._weighted_loss(output, own_target, weights[microbatch])
                     post.losses[microbatch] = output.item()
                 elif stage == last:
                     predictions[microbatch] = output
@@ -99,16 +127,34 @@ class Pipeline:
                 del given, output
             else:
                 received, outputs = saved.pop((microbatch, stage))
-                torch.autograd.backward(outputs, arrived if stage < last else None)
-                leaving = [torch.zeros_like(t) if t.grad is None else t.grad for t in _needing_grad(received)]
+                _backward(outputs, arrived if stage < last else [torch.ones_like(t) for t in outputs])
+                leaving = [t.grad for t in _needing_grad(received)]  # None for one that went unused
                 del received, outputs
             self.spans.append(Span(action, started, time.time()))
             post.deliver(action, leaving)
         post.finish()
-        return [result for _, result in sorted((post.losses if loss else predictions).items())]
+        return [result for _, result in sorted((post.losses if weights else predictions).items())]
+
+    def _weighted_loss(self, output: Any, target: Any, weight: float) -> Tensor:
+        assert self._loss is not None
+        if weight == 0:  # a mean over no targets would be NaN
+            return torch.zeros(())
+        return self._loss(output, target) * weight
 
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self.stages.parameters()), world.device())
+
+
+def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    used = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
+    if used:
+        torch.autograd.backward(*zip(*used))
+
+
+def _count_targets(target: Any, rows: int) -> int:
+    if not isinstance(target, Tensor) or not target.ndim:
+        return rows
+    return target.numel() if target.dtype != torch.long else int((target != IGNORED).sum())
 
 
 def _needing_grad(tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -124,7 +170,7 @@ def _as_tensors(output: Any, stage: int) -> list[Any]:
     return tensors
 
 
-def _microbatches(batch: Any, count: int) -> tuple[list[Any], list[float]]:
+def _microbatches(batch: Any, count: int) -> tuple[list[Any], list[int]]:
     lengths = {len(t) for t in tree_leaves(batch) if isinstance(t, Tensor) and t.ndim}
     if len(lengths) != 1 or min(lengths) < count:
         raise ValueError(
@@ -135,4 +181,4 @@ def _microbatches(batch: Any, count: int) -> tuple[list[Any], list[float]]:
     leaves, structure = tree_flatten(batch)
     sizes = deal(rows, count)
     columns = [x.split(sizes) if isinstance(x, Tensor) and x.ndim else [x] * count for x in leaves]
-    return [tree_unflatten(pieces, structure) for pieces in zip(*columns)], [size / rows for size in sizes]
+    return [tree_unflatten(pieces, structure) for pieces in zip(*columns)], sizes

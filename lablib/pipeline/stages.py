@@ -1,17 +1,20 @@
 """This rank's stages of a pipeline, and the weights that it shares with other stages."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..comm import Axis, Mesh
+from .. import comm
+from ..comm import Axis, Mesh, world
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import Subset
-from ..layers.dropout import replace_plain_dropouts
-from ..layers.gradients import no_sync, reduce_gradients
-from ..sharding.parameters import agree, layout_of, set_layout, whole_layout
+from ..layers.gradients import reduce_gradients
+from ..layers.record import Record, no_sync, records_in
+from ..sharding.agreement import agree
+from ..sharding.placement import Placement
 
 
 class Stages(nn.Module):
@@ -27,22 +30,17 @@ class Stages(nn.Module):
         super().__init__()
         self.mesh, self.numbers = mesh, sorted(modules)
         self.model: Any = self._hold(modules)
-        if mesh.size > 1:
-            replace_plain_dropouts(self.model, mesh["tp"])
-        whole = [parameter for parameter in self.parameters() if layout_of(parameter).mesh.size == 1]
-        agree(whole, mesh["tp"])
-        for parameter in whole if mesh.size > 1 else ():
-            set_layout(parameter, whole_layout(parameter, mesh))
-        agree([*self.parameters(), *self.buffers()], mesh["dp"])
+        record = Record(self, mesh)
+        record.settle()
 
-        self._tied: list[tuple[Tensor, Axis]] = []
         everyone = all_gather_json(sorted(tied or ()), mesh["pp"])
         for name, weight in sorted((tied or {}).items()):
             positions = tuple(i for i, names in enumerate(everyone) if name in names)
             holders = Subset(mesh, mesh["pp"].dims, positions)
-            agree([weight], holders)
-            vars(weight)["_lablib_tied_copy"] = holders.index > 0  # the model's norm must count it once
-            self._tied.append((weight, holders))
+            agree([(name, weight)], holders)
+            placement = record.claim(weight)
+            placement.holders = holders
+            placement.tie = name
 
     def _hold(self, modules: Mapping[int, nn.Module]) -> nn.Module:
         return nn.ModuleDict({str(number): module for number, module in modules.items()})
@@ -51,15 +49,39 @@ class Stages(nn.Module):
         return self.model[str(stage)](*inputs, **shared)
 
     @contextmanager
-    def _one_step(self) -> Iterator[None]:
+    def _one_step(self, training: bool) -> Iterator[None]:
         """Gradients build up in here, and cross between ranks once, at the end."""
-        earlier = [parameter.grad for parameter, _ in self._tied]  # if not cleared, these are summed already
-        for parameter, _ in self._tied:
-            parameter.grad = None
-        with no_sync(self):
-            yield
-        for (parameter, holders), grad in zip(self._tied, earlier):
-            reduce_gradients([parameter], holders, "sum")
+        record: Record = vars(self)["_lablib_record"]
+        with record.one_step() as parameters:
+            if not training:
+                yield
+                return
+            tied = _tied_weights({p: record.claim(p) for p in parameters})
+            earlier = [weight.grad for weight in tied]  # if not cleared, these are summed already
+            for weight in tied:
+                weight.grad = None
+            with no_sync(self) if record.mesh["dp"].size > 1 else nullcontext():
+                yield
+        for (weight, holders), grad in zip(tied.items(), earlier):
+            reduce_gradients([weight], holders, "sum")
             if grad is not None:
-                parameter.grad = grad if parameter.grad is None else parameter.grad + grad
-        reduce_gradients(self.parameters(), self.mesh["dp"], "mean")
+                weight.grad = grad if weight.grad is None else weight.grad + grad
+        for each in records_in(self) if record.mesh["dp"].size > 1 else ():
+            if not each.paused:
+                each.average()
+
+
+def _tied_weights(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Axis]:
+    """Each with its holders, in an order that all stages share."""
+    tied = {}
+    for weight, placement in sorted(placements.items(), key=lambda pair: pair[1].tie):
+        if placement.holders is None:
+            continue
+        trained = torch.tensor(int(weight.requires_grad), device=world.device())
+        if 0 < comm.all_reduce(trained, placement.holders) < placement.holders.size:
+            raise ValueError(
+                f"{placement.tie} is tied across stages, and is frozen on only some of them. Freeze it before "
+                "split_stages, or on every stage that holds it."
+            )
+        tied[weight] = placement.holders
+    return tied

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from ..comm import Axis, Mesh
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import all_ranks
-from ..layers.gradients import is_first_copy, mesh_of
+from ..layers.clipping import is_first_copy
+from ..layers.record import mesh_of
 from ..pipeline.stages import Stages
 from ..sharding.layout import Layout
-from ..sharding.parameters import layout_of, whole_layout
+from ..sharding.placement import layout_of, whole_layout
 from ..sharding.randomness import RandomStream
 from . import archive
 from .state import full_state_dict, unwrapped

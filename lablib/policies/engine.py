@@ -1,21 +1,25 @@
 """`parallelize`: apply a policy's table to a model."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
 from ..comm.mesh import all_ranks
 from ..layers.base import ParallelModule
+from ..layers.copies import agree_on_copies
 from ..layers.dropout import replace_plain_dropouts
-from ..layers.gradients import Averager
-from ..sharding.parameters import agree, set_layout, whole_layout
+from ..layers.record import Record, check_same_mesh, record_of
+from ..sharding.parameters import owes_a_sum
+from ..sharding.placement import is_dtensor, is_split, layout_of
 from ..sharding.randomness import agreed_seed
 from . import families  # noqa: F401 (it registers its policies)
-from .heads import adapt_head
+from .heads import adapt_generate, adapt_head
 from .policy import Policy, find_policy, policy_for
-from .rules import Rule
+from .replacing import Replacement
+from .rules import Column, Rule
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,12 +35,7 @@ def parallelize(
     """
     check_mesh(mesh, "parallelize", ("dp", "tp"))
     split_over_tp(model, mesh, policy, gather_logits)
-    return average_over_dp(model, mesh)
-
-
-def average_over_dp(model: Model, mesh: Mesh) -> Model:
-    if mesh["dp"].size > 1:
-        vars(model)["_averager"] = Averager(model.parameters(), mesh["dp"])
+    Record(model, mesh)
     return model
 
 
@@ -53,35 +52,80 @@ def check_mesh(mesh: Mesh, who: str, roles: tuple[str, ...]) -> None:
 
 def split_over_tp(model: Any, mesh: Mesh, table: Mapping[str, Rule] | None, gather_logits: bool) -> None:
     """A model with no policy is left whole, if that is all that the mesh asks for."""
-    axis, everyone = mesh["tp"], all_ranks(mesh)
-    policy = find_policy(model) if table is None else Policy(table)
-    by_hand = [module for module in model.modules() if isinstance(module, ParallelModule)]
-    if "_sharded" in vars(model) or (policy and by_hand):
-        raise ValueError("this model is sharded already; load it again to shard it another way")
-    if any(module.axis.mesh.shape != mesh.shape for module in by_hand):
-        raise ValueError(f"this model has parallel layers on another mesh than {mesh}")
-    if policy is None and axis.size > 1 and not by_hand:
-        policy = policy_for(model)  # which says that there is none
-    if policy:
-        policy.preview(model, mesh)  # so that any error comes while the model is still whole
-    if not gather_logits and not (policy and "lm_head" in policy.match(model)):
-        raise ValueError("gather_logits=False needs a model whose policy splits its lm_head")
+    axis = mesh["tp"]
+    policy = _choose_policy(model, mesh, table)
+    owing = _check_policy(model, mesh, policy, gather_logits)
 
-    shards = {id(p) for module in by_hand for p in module.parameters()}
-    whole = [p for p in model.parameters() if id(p) not in shards]
-    agree([*whole, *model.buffers()], everyone)
-    agree([p for p in model.parameters() if id(p) in shards], mesh["dp", "pp"])
+    agree_on_copies(_modules(model), all_ranks(mesh))
     if policy:
-        _apply_policy(model, policy, axis, agreed_seed(everyone))
+        _apply_policy(model, policy, axis, agreed_seed(all_ranks(mesh)))
+    for name in owing:
+        module, _, key = name.rpartition(".")
+        owes_a_sum(model.get_submodule(module), key, axis)
     if mesh.size > 1:
-        replace_plain_dropouts(model, axis)
-    for parameter in whole:
-        set_layout(parameter, whole_layout(parameter, mesh))
+        replace_plain_dropouts(_modules(model), axis)
     vars(model)["_sharded"] = True
     if mesh["tp", "pp"].size > 1 and hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
-    if policy and isinstance(getattr(model, "lm_head", None), ParallelModule):
-        adapt_head(model, axis, gather_logits)
+    if policy and axis.size > 1:
+        _turn_off_fast_paths(model)
+    if policy and hasattr(model, "generate") and hasattr(model, "generation_config"):
+        adapt_generate(model, axis)
+    if not gather_logits:
+        adapt_head(model, axis)
+
+
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {f"{name}." if name else "": module for name, module in model.named_modules()}
+
+
+def _choose_policy(model: nn.Module, mesh: Mesh, table: Mapping[str, Rule] | None) -> Policy | None:
+    policy = find_policy(model) if table is None else Policy(table)
+    layers = [module for module in model.modules() if isinstance(module, ParallelModule)]
+    if "_sharded" in vars(model) or (policy and layers):
+        raise ValueError("this model is sharded already; load it again to shard it another way")
+    if any(is_dtensor(p) or nn.parameter.is_lazy(p) for p in model.parameters()):
+        raise ValueError(
+            "parallelize needs plain weights: call it before fully_shard, and after lazy layers have run"
+        )
+    blocks = list(filter(is_split, model.parameters()))
+    records = [record for record in map(record_of, model.modules()) if record and not record.implied]
+    for theirs in [layer.axis.mesh for layer in layers] + [layout_of(p).mesh for p in blocks]:
+        check_same_mesh(theirs, mesh)
+    for record in records:
+        check_same_mesh(record.mesh, mesh)
+    if policy is None and mesh["tp"].size > 1 and not (layers or blocks):
+        return policy_for(model)  # which says that there is none
+    return policy
+
+
+def _check_policy(
+    model: nn.Module, mesh: Mesh, policy: Policy | None, gather_logits: bool
+) -> tuple[str, ...]:
+    """Any error must come while the model is still whole. Returns the whole weights that will owe a sum."""
+    head = policy.match(model).get("lm_head") if policy else None
+    if not gather_logits:
+        if not (isinstance(head, Column) and hasattr(model, "config")):
+            raise ValueError("gather_logits=False needs a model whose policy splits its lm_head")
+        try:
+            dataclasses.replace(head, gather_output=False)._check(model.lm_head, mesh["tp"])
+        except ValueError as error:
+            raise ValueError(f"gather_logits=False cannot apply to lm_head: {error}") from None
+    return policy.preview(model, mesh)._owing if policy else ()
+
+
+def _turn_off_fast_paths(model: nn.Module) -> None:
+    """In eval mode, torch's encoder layer reads its children's weights and calls none, unless it has a hook."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and any(map(is_split, module.parameters())):
+            module.register_forward_pre_hook(_refuse_nested_tensors)
+
+
+def _refuse_nested_tensors(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    if inputs and inputs[0].is_nested:
+        raise ValueError(
+            "split layers take no nested tensors: give TransformerEncoder enable_nested_tensor=False"
+        )
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:
@@ -91,13 +135,12 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
 
 
 def _apply_policy(model: Any, policy: Policy, axis: Axis, seed: int) -> None:
-    modules, config = dict(model.named_modules(remove_duplicate=False)), getattr(model, "config", None)
-    new = {
-        name: rule.replace(modules[name], config, axis, (seed, name))
-        for name, rule in policy.match(model).items()
-    }
-    shards: dict[int, nn.Parameter] = {}
-    for name, module in new.items():
-        for key, whole in modules[name].named_parameters(recurse=False):  # weights that were tied stay tied
-            setattr(module, key, shards.setdefault(id(whole), getattr(module, key)))
-        model.set_submodule(name, module)
+    config = getattr(model, "config", None)
+    replacements = []
+    for name, rule in policy.match(model).items():
+        module = model.get_submodule(name)
+        new = rule.replace(module, config, axis, (seed, name))
+        replacements.append(Replacement(model, name, rule, new, rule.layouts(module, config, axis)))
+    split_already: set[Tensor] = set()  # a tied weight is split once, and stays tied
+    for replacement in replacements:
+        replacement.put_in(split_already)

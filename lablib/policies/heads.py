@@ -9,15 +9,24 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis
+from ..layers.linear import ColumnParallelLinear
 from ..layers.loss import vocab_parallel_cross_entropy
 from ..sharding.randomness import generator_of
 
 
-def adapt_head(model: Any, axis: Axis, gather_logits: bool) -> None:
-    if hasattr(model, "generate"):
-        vars(model)["generate"] = functools.partial(_generate_together, model, axis)
-    if gather_logits:
-        return
+def adapt_generate(model: Any, axis: Axis) -> None:
+    vars(model)["generate"] = functools.partial(_generate_together, model, axis, vars(model).get("generate"))
+    if axis.size > 1:
+        # It would size a static cache for all heads. Without it, the cache takes the shape of its first keys.
+        vars(model)["_get_static_cache_init_shape"] = _unknown
+
+
+def _unknown() -> None:
+    return None
+
+
+def adapt_head(model: Any, axis: Axis) -> None:
+    """Leave the logits split, and have `labels=` use the loss that never joins them."""
     model.lm_head.gather_output = False
     if model.config.is_encoder_decoder:  # T5 has its loss built in, with no way to swap it
         forward = functools.partial(_seq2seq_forward, model, axis)
@@ -51,20 +60,24 @@ def _next_token_loss(
     return loss() if num_items_in_batch is None else loss(reduction="sum") / num_items_in_batch
 
 
-def _generate_together(model: Any, axis: Axis, *args: Any, **kwargs: Any) -> Any:
+def _generate_together(model: Any, axis: Axis, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ranks that share a model must pick the same tokens: from whole logits, with the first one's random state."""
     config = (
         kwargs.get("generation_config") or (args[1] if len(args) > 1 else None) or model.generation_config
     )
     sampling = kwargs.get("do_sample", config.do_sample or model.generation_config.do_sample)
-    source, gathers = generator_of(model.device), model.lm_head.gather_output
+    source = generator_of(model.device)
     own = source.get_state()
     if sampling:
         source.set_state(comm.broadcast(own.to(model.device), axis).cpu())
-    model.lm_head.gather_output = True
+    head = getattr(model, "lm_head", None)
+    leaves_logits_split = isinstance(head, ColumnParallelLinear) and not head.gather_output
+    if leaves_logits_split:
+        model.lm_head.gather_output = True
     try:
-        return type(model).generate(model, *args, **kwargs)
+        return replaced(*args, **kwargs) if replaced else type(model).generate(model, *args, **kwargs)
     finally:
-        model.lm_head.gather_output = gathers
+        if leaves_logits_split:
+            model.lm_head.gather_output = False
         if sampling and axis.index:
             source.set_state(own)

@@ -10,9 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..comm import Mesh, world
+from ..layers.record import Record
 from ..pipeline.schedule import Schedule
-from ..sharding.parameters import layout_of
-from .engine import average_over_dp, check_mesh, split_over_tp
+from ..sharding.parameters import set_data
+from ..sharding.placement import layout_of
+from .engine import check_mesh, split_over_tp
 from .hub import SAFETENSORS, cached_or_download, weight_files
 from .rules import Rule
 from .stages import split_stages
@@ -57,9 +59,14 @@ def load_sharded(
             split_over_tp(model, mesh, policy, gather_logits)
         for name, parameter in model.named_parameters():
             whole = stored[keys[name]].get_tensor(keys[name])  # mapped, not read
-            _fill(parameter, layout_of(parameter).shard(whole).to(world.device(), _dtype(model, name, dtype)))
+            set_data(
+                parameter, layout_of(parameter).shard(whole).to(world.device(), _dtype(model, name, dtype))
+            )
     model.to(world.device())  # the buffers
-    return stages if staged else average_over_dp(model, mesh)
+    if staged:
+        return stages
+    Record(model, mesh)
+    return model
 
 
 def _without_weights(folder: Path, model_class: Any) -> Any:
@@ -75,13 +82,6 @@ def _without_weights(folder: Path, model_class: Any) -> Any:
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
-
-
-def _fill(parameter: Tensor, block: Tensor) -> None:
-    """In place, because modules, ties and stages all hold this very object. Its layout stays with it."""
-    filled = nn.Parameter(block, parameter.requires_grad)
-    vars(filled).update(vars(parameter))
-    torch.utils.swap_tensors(parameter, filled)
 
 
 def _dtype(model: Any, name: str, wanted: torch.dtype) -> torch.dtype:

@@ -11,8 +11,9 @@ from torch import nn
 
 from ..comm import Mesh
 from ..sharding.layout import Layout
-from ..sharding.parameters import whole_layout
-from .rules import Rule
+from ..sharding.placement import is_split, whole_layout
+from .parents import read_parents
+from .rules import Rule, is_built_in
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +24,7 @@ class Preview:
     layouts: dict[str, Layout]  # of every parameter, a tied one once
     forward: dict[str, int]  # collectives over "tp" in one pass
     backward: dict[str, int]
+    _owing: tuple[str, ...] = ()  # whole weights that see only a rank's heads, so their gradients owe a sum
 
     def nbytes(self, rank: int) -> int:
         return sum(layout.nbytes(rank) for layout in self.layouts.values())
@@ -66,8 +68,13 @@ class Policy(Mapping[str, Rule]):
         """It needs no ranks, and `model` may be on the meta device. It raises what `parallelize` would raise."""
         matched, split = self.match(model), dict[str, Layout]()
         for name, rule in matched.items():
+            module = model.get_submodule(name)
             try:
-                own = rule.layouts(model.get_submodule(name), getattr(model, "config", None), mesh["tp"])
+                own = rule.layouts(module, getattr(model, "config", None), mesh["tp"])
+                if is_built_in(rule):
+                    rule._check(module, mesh["tp"])
+                if any(is_split(getattr(module, key)) for key in own):
+                    raise ValueError("its weights are split already")
             except ValueError as error:
                 raise ValueError(f"{rule} cannot apply to {name}: {error}") from None
             split |= {f"{name}.{key}": layout for key, layout in own.items()}
@@ -78,9 +85,12 @@ class Policy(Mapping[str, Rule]):
                 raise ValueError(
                     f"{first[0]} and {name} are one tied weight, so their rules must split it alike"
                 )
-        calls = [rule.collectives() for rule in matched.values() if mesh["tp"].size > 1]
+        if mesh["tp"].size == 1:
+            return Preview(mesh, dict(firsts.values()), {}, {})
+        owing = read_parents(model, matched, split)
+        calls = [rule.collectives() for rule in matched.values()] + [([], ["all_reduce"]) for _ in owing]
         forward, backward = (dict(Counter(op for both in calls for op in both[way])) for way in (0, 1))
-        return Preview(mesh, dict(firsts.values()), forward, backward)
+        return Preview(mesh, dict(firsts.values()), forward, backward, tuple(owing))
 
     def __or__(self, more: Mapping[str, Rule]) -> "Policy":
         return Policy(self._rules | dict(more))

@@ -1,7 +1,6 @@
 """The entries of a policy's table. Each says how one module's weights are laid out, and makes its replacement."""
 
 import copy
-import functools
 import operator
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -10,26 +9,26 @@ from torch import nn
 
 from ..comm import Axis
 from ..layers.base import split_layout
-from ..layers.dropout import ParallelDropout
+from ..layers.dropout import ParallelDropout, draw_from
 from ..layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
-from ..layers.linear import ColumnParallelLinear, RowParallelLinear
+from ..layers.linear import ColumnParallelLinear, RowParallelLinear, is_transposed
+from ..layers.takeover import inherit, stock_class
 from ..sharding.layout import Layout, deal
 from ..sharding.randomness import RandomStream
-from .conv1d import as_linear, is_conv1d, store_transposed
 
 __all__ = ["Attention", "Column", "Dropout", "Features", "Row", "Rule", "Vocab"]
 
 Count = int | str | None  # a number, or the name of one in the model's config
 
 
-def _count(value: Count, config: Any) -> Any:
+def count_of(value: Count, config: Any) -> Any:
     if isinstance(value, str) and not hasattr(config, value):
         raise ValueError(f"the model's config has no {value!r}; name one of its attributes, or give a number")
     return getattr(config, value) if isinstance(value, str) else value
 
 
 def _expect(module: nn.Module, kind: type) -> None:
-    if not isinstance(module, kind) and not (kind is nn.Linear and is_conv1d(module)):
+    if not isinstance(module, stock_class(module, kind)):
         raise ValueError(f"this rule is for an nn.{kind.__name__}, not a {type(module).__name__}")
 
 
@@ -49,6 +48,9 @@ class Rule:
         """Make the module that takes `module`'s place, and leave `module` as it is. All ranks have the same `seed`."""
         raise NotImplementedError
 
+    def _check(self, module: Any, axis: Axis) -> None:
+        """Raise if `replace` would lose something that the module does."""
+
     def __repr__(self) -> str:
         given = [
             (f.name, value) for f in fields(self) if (value := getattr(self, f.name)) != f.default and value
@@ -62,11 +64,11 @@ class _Linear(Rule):
     _layer: ClassVar[Any]
 
     def replace(self, module: Any, config: Any, axis: Axis, seed: object) -> nn.Module:
-        options = vars(self) | {"heads": _count(self.heads, config)}
-        layer = self._layer.from_linear(as_linear(module), axis, **options)
-        if is_conv1d(module):
-            return store_transposed(layer, self.layouts(module, config, axis)["weight"])
-        return layer
+        options = vars(self) | {"heads": count_of(self.heads, config)}
+        return self._layer.from_linear(module, axis, **options)
+
+    def _check(self, module: Any, axis: Axis) -> None:
+        self._layer._check(module, axis, vars(self))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -79,10 +81,11 @@ class Column(_Linear):
 
     def layouts(self, module: Any, config: Any, axis: Axis) -> dict[str, Layout]:
         _expect(module, nn.Linear)
-        dims, heads = {"weight": int(is_conv1d(module)), "bias": 0}, _count(self.heads, config)
+        dims, heads = {"weight": int(is_transposed(module)), "bias": 0}, count_of(self.heads, config)
         return {
             n: split_layout(p, dims[n], axis, heads=heads, parts=self.parts)
             for n, p in module.named_parameters()
+            if n in dims
         }
 
     def collectives(self) -> tuple[list[str], list[str]]:
@@ -98,7 +101,7 @@ class Row(_Linear):
 
     def layouts(self, module: Any, config: Any, axis: Axis) -> dict[str, Layout]:
         _expect(module, nn.Linear)
-        dim, heads = 1 - is_conv1d(module), _count(self.heads, config)
+        dim, heads = 1 - is_transposed(module), count_of(self.heads, config)
         return {"weight": split_layout(module.weight, dim, axis, heads=heads)}
 
     def collectives(self) -> tuple[list[str], list[str]]:
@@ -121,6 +124,11 @@ class Vocab(Rule):
     def replace(self, module: Any, config: Any, axis: Axis, seed: object) -> nn.Module:
         return VocabParallelEmbedding.from_embedding(module, axis)
 
+    def _check(self, module: Any, axis: Axis) -> None:
+        VocabParallelEmbedding._check(module, axis, {})
+        if module.num_embeddings < axis.size:
+            raise ValueError(f"{module.num_embeddings} ids cannot be split over {axis.size} ranks")
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Features(Rule):
@@ -130,10 +138,13 @@ class Features(Rule):
 
     def layouts(self, module: Any, config: Any, axis: Axis) -> dict[str, Layout]:
         _expect(module, nn.Embedding)
-        return {"weight": split_layout(module.weight, 1, axis, heads=_count(self.heads, config))}
+        return {"weight": split_layout(module.weight, 1, axis, heads=count_of(self.heads, config))}
 
     def replace(self, module: Any, config: Any, axis: Axis, seed: object) -> nn.Module:
-        return FeatureParallelEmbedding.from_embedding(module, axis, heads=_count(self.heads, config))
+        return FeatureParallelEmbedding.from_embedding(module, axis, heads=count_of(self.heads, config))
+
+    def _check(self, module: Any, axis: Axis) -> None:
+        FeatureParallelEmbedding._check(module, axis, {})
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -147,7 +158,19 @@ class Dropout(Rule):
         return {}
 
     def replace(self, module: Any, config: Any, axis: Axis, seed: object) -> nn.Module:
-        return ParallelDropout(module.p, axis, split=self.split, seed=seed).train(module.training)
+        if type(module) is nn.Dropout and "forward" not in vars(module):
+            layer = ParallelDropout(module.p, axis, split=self.split, seed=seed)
+            inherit(layer, module)
+            return layer
+        own_kind = copy.copy(module)
+        draw_from(own_kind, RandomStream(axis.mesh[()] if self.split else axis, seed=seed), "p")
+        return own_kind
+
+    def _check(self, module: Any, axis: Axis) -> None:
+        if self.split and axis.size > 1 and (module._forward_pre_hooks or module._forward_hooks):
+            raise ValueError(
+                "it has a hook, which would see a block; if that will do, register it after the split"
+            )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -170,22 +193,24 @@ class Attention(Rule):
                 operator.attrgetter(name)(module)
             except AttributeError:
                 raise ValueError(f"a {type(module).__name__} has no attribute {name!r}") from None
-        _count(self.heads, config)
+        heads = count_of(self.heads, config)
+        for name in self.shrink:
+            if not isinstance(vars(module).get(name), int) or getattr(module, name) % heads:
+                raise ValueError(
+                    f"to shrink, {name!r} must be the module's own, and a multiple of {heads} heads"
+                )
         return {}
 
     def replace(self, module: Any, config: Any, axis: Axis, seed: object) -> nn.Module:
-        twin = copy.copy(module)  # it has the same children, which other rules replace
-        heads = _count(self.heads, config)
+        shrunk = copy.copy(module)  # it has the same children, which other rules replace
+        heads = count_of(self.heads, config)
         for name in self.shrink:
-            setattr(twin, name, getattr(module, name) // heads * deal(heads, axis.size)[axis.index])
+            setattr(shrunk, name, getattr(module, name) // heads * deal(heads, axis.size)[axis.index])
         if self.dropout:
-            twin.stream = RandomStream(axis.mesh[()], seed=seed)
-            twin.forward = functools.partial(_forward_in_stream, twin, self.dropout)
-        return twin
+            draw_from(shrunk, RandomStream(axis.mesh[()], seed=seed), self.dropout)
+        return shrunk
 
 
-def _forward_in_stream(module: Any, rate: str, /, *args: Any, **kwargs: Any) -> Any:
-    if not (module.training and operator.attrgetter(rate)(module)):
-        return type(module).forward(module, *args, **kwargs)
-    with module.stream(next(module.parameters()).device):
-        return type(module).forward(module, *args, **kwargs)
+def is_built_in(rule: Rule) -> bool:
+    """Then we know what its replacement does, and can turn the module itself into that."""
+    return type(rule).replace.__module__ == __name__

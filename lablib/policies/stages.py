@@ -7,16 +7,17 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..pipeline.stages import Stages
 from ..sharding.layout import deal
+from .cuts import check_cut
 from .engine import check_mesh, split_over_tp
 from .policy import for_class
 from .rules import Rule
-from .t5 import T5Stage, keep_only, stage_options
+from .t5 import T5Stage, check_t5, keep_only, stage_options
 
 
 class Anatomy(NamedTuple):
@@ -45,6 +46,8 @@ def _neox(model: Any) -> Anatomy:
 
 
 def _call_neox(model: nn.Module, first: bool, x: Any, **shared: Any) -> Any:
+    if "labels" in shared:
+        raise ValueError("only the loss of a Pipeline needs the labels: pass them as target=")
     return model(**{"input_ids" if first else "inputs_embeds": x}, use_cache=False, **shared)[0]
 
 
@@ -55,7 +58,15 @@ _T5_CLASSES = dict.fromkeys(["T5ForConditionalGeneration", "T5Model", "T5Encoder
 class Elsewhere(nn.Module):
     """Stands in for a module of another stage."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_a_stage = False
+
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.in_a_stage:
+            raise ValueError(
+                "this model has been cut into stages, and a rank has only some: run it by a Pipeline"
+            )
         return x
 
 
@@ -81,6 +92,7 @@ def split_stages(
         raise ValueError(f"the schedule is for {len(schedule.rows)} rank(s), but the mesh has pp={axis.size}")
     if for_class(_T5_CLASSES, model):
         options = stage_options(model, len(placement), sizes)
+        check_t5(model)
         split_over_tp(model, mesh, policy, gather_logits=True)
         stages = [T5Stage(model, **own, parallel_output=not gather_logits) for own in options]
         return _T5Stages(model, stages, placement, mesh)
@@ -96,15 +108,26 @@ def split_stages(
     names[-1] += anatomy.after
     if len(sizes) != len(placement) or sum(sizes) != len(anatomy.layers) or min(sizes) < 0 or not all(names):
         raise ValueError(f"{len(anatomy.layers)} layers cannot make {len(placement)} stages of sizes {sizes}")
+    if len(placement) > 1:
+        check_cut(model, ["", *(name.partition(".")[0] for name in anatomy.after if "." in name)])
 
     split_over_tp(model, mesh, policy, gather_logits)
     held = [[p for name in own for p in model.get_submodule(name).parameters()] for own in names]
     tied = _tied(model, held, placement, axis.index)
+    elsewhere = Elsewhere()
     for own, rank in zip(names, placement):
         for name in own if rank != axis.index else ():
-            model.set_submodule(name, Elsewhere())
+            _swap(model, name, elsewhere)
     mine = {stage: own for stage, own in enumerate(names) if placement[stage] == axis.index}
-    return _CutModel(model, mine, anatomy.call, mesh, tied)
+    return _CutModel(model, mine, anatomy.call, mesh, tied, elsewhere, len(names) - 1)
+
+
+def _swap(model: nn.Module, name: str, new: nn.Module) -> nn.Module:
+    parent, _, child = name.rpartition(".")
+    children = model.get_submodule(parent)._modules
+    old = model.get_submodule(name)
+    children[child] = new
+    return old
 
 
 def _tied(
@@ -150,18 +173,32 @@ class _T5Stages(_OneModel):
 
 class _CutModel(_OneModel):
     def __init__(
-        self, model: nn.Module, names: dict[int, list[str]], call: Any, mesh: Mesh, tied: Any
+        self,
+        model: nn.Module,
+        names: dict[int, list[str]],
+        call: Callable[..., Any],
+        mesh: Mesh,
+        tied: Mapping[str, Tensor],
+        elsewhere: Elsewhere,
+        last: int,
     ) -> None:
         super().__init__(dict.fromkeys(names, model), mesh, tied=tied)
-        self._names, self._call = names, call
+        vars(self).update(_names=names, _call=call, _elsewhere=elsewhere, _last=last)
 
     def forward(self, stage: int, *inputs: Any, **shared: Any) -> Any:
         others = [name for number, own in self._names.items() if number != stage for name in own]
-        aside = {name: self.model.get_submodule(name) for name in others}  # this rank's other stages
+        aside = {
+            name: _swap(self.model, name, self._elsewhere) for name in others
+        }  # this rank's other stages
+        self._elsewhere.in_a_stage = True
         try:
-            for name in aside:
-                self.model.set_submodule(name, Elsewhere())
-            return self._call(self.model, stage == 0, *inputs, **shared)
+            output = self._call(self.model, stage == 0, *inputs, **shared)
         finally:
+            self._elsewhere.in_a_stage = False
             for name, module in aside.items():
-                self.model.set_submodule(name, module)
+                _swap(self.model, name, module)
+        if stage < self._last and isinstance(output, tuple | list) and len(output) == 1:
+            raise ValueError(
+                f"stage {stage} ends in a tuple of one, which would arrive as a bare tensor: return that"
+            )
+        return output

@@ -9,7 +9,7 @@ from .. import comm
 from ..comm import world
 from ..comm.collectives import all_gather_json
 from ..pipeline.stages import Stages
-from ..sharding.parameters import layout_of
+from ..sharding.placement import layout_of
 
 
 def unwrapped(model: nn.Module) -> Any:

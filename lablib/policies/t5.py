@@ -12,6 +12,7 @@ from ..comm import Mesh
 from ..layers.linear import ColumnParallelLinear
 from ..layers.loss import vocab_parallel_cross_entropy
 from ..sharding import patterns
+from .cuts import check_cut
 from .masks import additive
 
 _ATTENTION = "block.0.layer.0.SelfAttention"  # a side's one table of position biases lives here
@@ -42,6 +43,7 @@ class T5Stage(nn.Module):
         super().__init__()
         if getattr(getattr(model, "config", None), "model_type", None) != "t5":
             raise TypeError(f"a T5Stage is made from a transformers T5, not a {type(model).__name__}")
+        check_t5(model)
         self.add_encoder, self.add_decoder = add_encoder, add_decoder and hasattr(model, "decoder")
         self.pre_process, self.post_process, self.parallel_output = pre_process, post_process, parallel_output
         if not (self.add_encoder or self.add_decoder):
@@ -135,12 +137,17 @@ class T5Stage(nn.Module):
         return head._gather(logits) if split and not self.parallel_output else logits
 
 
+def check_t5(model: nn.Module) -> None:
+    """A stage calls the blocks itself, and works with the head's weight."""
+    check_cut(model, ["", *(name for name in ("encoder", "decoder", "lm_head") if hasattr(model, name))])
+
+
 def keep_only(module: Any, paths: Sequence[str]) -> Any:
     """A shallow copy that has only these descendants."""
     if "" in paths:
         return module
     view = copy.copy(module)
-    for bound in "forward", "generate", "_averager":  # these would keep the original alive
+    for bound in "forward", "generate", "_lablib_record":  # these would keep the original alive
         vars(view).pop(bound, None)
     view._modules = {}
     for name, child in module._modules.items():

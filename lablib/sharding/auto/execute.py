@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 from ...comm import world
 from ...comm.mesh import all_ranks
 from .. import patterns
+from ..agreement import agree
 from ..lookup import embed_own_ids
-from ..parameters import KeepLayouts, agree, set_layout
+from ..parameters import shard_parameter, table_of
 from ..randomness import RandomStream, agreed_seed
 from .graph import Node, arguments_of, export, read_graph
 
@@ -39,15 +40,15 @@ def apply(solution: "Solution", module: Any) -> Any:
             "this solution is for a module with another graph or other shapes; call solve on this one"
         )
 
-    agree([*module.parameters(), *module.buffers()], everyone)
+    agree([*module.named_parameters(), *module.named_buffers()], everyone)
     shards = {}
     for node in nodes.values():
         if node.op == "parameter":
             whole, layout = module.get_parameter(node.name), solution.layout(node.name)
-            shards[id(whole)] = nn.Parameter(layout.shard(whole.detach()), whole.requires_grad)
-            set_layout(shards[id(whole)], layout)
+            shards[id(whole)] = shard_parameter(whole, layout)
     sharded = copy.deepcopy(module, shards)  # the memo puts each shard in its parameter's place
-    sharded._layouts = KeepLayouts(sharded.parameters())
+    for part in sharded.modules():
+        table_of(part).refresh()  # so that the layouts outlive a copy or a move
     sharded.forward = _Executor(solution, program, nodes, sharded)
     return sharded
 

@@ -1,0 +1,102 @@
+"""Two tools that must see the whole model's gradients: clipping by their norm, and skipping a step that overflowed."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import comm
+from ..comm import Axis, Mesh, world
+from ..comm.mesh import all_ranks
+from ..sharding.guards import parameters_of
+from ..sharding.layout import Layout
+from ..sharding.placement import is_dtensor, layout_of, placement_of
+from .base import peers
+from .record import mesh_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: nn.Module | Iterable[Tensor], max_norm: float, *, norm_type: float = 2.0
+) -> Tensor:
+    """As torch's, but by the norm of the whole model, which it returns. Every rank of the mesh must call it."""
+    norm_type = float(norm_type)
+    if not norm_type > 0:
+        raise ValueError(f"norm_type is positive, or inf; got {norm_type}")
+    if isinstance(parameters, nn.Module):
+        tensors: list[Tensor] = list(parameters.parameters())
+        mesh = mesh_of(parameters)
+    else:
+        tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        mesh = _mesh_of_list(tensors)
+    if any(hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param") for tensor in tensors):
+        raise ValueError("FullyShardedDataParallel hides its layouts: use its own clip_grad_norm_ method")
+
+    dtype = torch.float64 if not tensors or any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    norms = [torch.zeros((), dtype=dtype, device=tensors[0].device if tensors else world.device())]
+    for tensor in tensors:
+        # Count each number once: of the ranks that hold copies of a block, only the first speaks up.
+        counts = _speaks_for_its_copies(tensor, mesh)
+        if tensor.grad is not None and tensor.numel() and (counts or is_dtensor(tensor)):
+            norm = _norm(tensor.grad, norm_type, dtype)
+            norms.append(norm if counts else torch.zeros_like(norm))
+    own = torch.stack([norm.to(norms[0].device) for norm in norms]).double()
+    if norm_type == math.inf:
+        total = _over_the_mesh(own.max(), all_ranks(mesh), "max")
+    else:
+        total = _over_the_mesh(own.pow(norm_type).sum(), all_ranks(mesh), "sum") ** (1 / norm_type)
+
+    for kind in False, True:  # torch cannot scale plain tensors and DTensors in one call
+        torch.nn.utils.clip_grads_with_norm_([t for t in tensors if is_dtensor(t) == kind], max_norm, total)
+    return total.to(dtype)
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch's `GradScaler`, but if any rank's gradients overflow, all skip the step and lower the scale."""
+
+    def __init__(self, device: str | None = None, *args: object, **kwargs: object) -> None:
+        super().__init__(device or world.device().type, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
+        if self._scale is None:  # only a pipeline's last stage has a loss to scale
+            self._lazy_init_scale_growth_tracker(torch.device(self._device))
+        return super()._check_scale_growth_tracker(funcname)
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        by_device = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        here = torch.stack([found_inf, *(found.to(found_inf.device) for found in by_device.values())]).max()
+        anywhere = _over_the_mesh(here, all_ranks(_mesh_of_list(parameters_of(optimizer))), "max")
+        return {anywhere.device: anywhere}
+
+
+def is_first_copy(layout: Layout, mesh: Mesh) -> bool:
+    """Of the ranks of this stage that hold the same block, are we the first?"""
+    split = layout.spec.axes if layout.mesh.size > 1 else ()
+    return mesh[tuple(dim for dim in peers(mesh).dims if dim not in split)].index == 0
+
+
+def _speaks_for_its_copies(parameter: Tensor, mesh: Mesh) -> bool:
+    placement = placement_of(parameter)
+    on_a_later_stage = placement is not None and placement.holders is not None and placement.holders.index > 0
+    return is_first_copy(layout_of(parameter), mesh) and not on_a_later_stage
+
+
+def _mesh_of_list(parameters: Sequence[Tensor]) -> Mesh:
+    """A stage with nothing to train has no parameter to ask, but the other stages wait for it."""
+    return mesh_of(parameters) if parameters else Mesh(world.world_size())
+
+
+def _over_the_mesh(value: Tensor, everyone: Axis, op: str) -> Tensor:
+    if everyone.size == 1:
+        return value
+    return comm.all_reduce(value.to(world.device()), everyone, op=op).to(value.device)
+
+
+def _norm(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    norm = torch.linalg.vector_norm(grad.abs() if grad.is_complex() else grad, norm_type, dtype=dtype)
+    return norm.full_tensor() if is_dtensor(norm) else norm  # FSDP has split it again

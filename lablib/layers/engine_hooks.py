@@ -1,0 +1,47 @@
+"""Two services that torch has no public form of: running code after a backward pass, and outside compiled code."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+
+
+class AfterBackward:
+    """Calls a function once, when the outermost backward pass has ended."""
+
+    def __init__(self) -> None:
+        self._queued: set[int] = set()
+
+    def call_once(self, function: Callable[[], None]) -> None:
+        task = torch._C._current_graph_task_id()
+        if task not in self._queued:
+            self._queued.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._pass_ended(function))
+
+    def _pass_ended(self, function: Callable[[], None]) -> None:
+        # Reentrant checkpointing runs a whole backward pass inside one node of another.
+        outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if outer_node is None:
+            self._queued.clear()
+            function()
+            return
+
+        def back_outside(*_: object) -> None:
+            handle.remove()
+            self.call_once(function)
+
+        handle = outer_node.register_hook(back_outside)
+
+
+def eagerly(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """As `torch.compiler.disable`, but with no import of the compiler until it is in use."""
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        chosen(*args, **kwargs)
+
+    return run

@@ -1,0 +1,152 @@
+"""A rule changes one module, but the code around it may count on what that module was. Read that code.
+
+Three things go wrong there with no error: it uses a split weight itself, it counts the whole model's heads,
+or it applies a whole weight to only this rank's heads. The first two are refused. The third owes a sum.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from ..layers.linear import is_transposed
+from ..sharding.layout import Layout, part_lengths
+from .dataflow import Reading, Value
+from .rules import Attention, Column, Row, Rule, count_of
+
+_RESHAPES = {
+    "view",
+    "reshape",
+    "unflatten",
+    "split",
+    "chunk",
+    "tensor_split",
+    "rearrange",
+    "expand",
+    "repeat",
+}
+_NAMES_HEADS = re.compile(r"(heads?|\bn?h)$")
+# They read their layers' weights only for a fast path, which `parallelize` turns off.
+FAST_PATHS = (nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
+
+
+def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[str, Layout]) -> list[str]:
+    """Raise if a parent's code would go wrong. Returns the names of the whole weights whose gradients owe a sum."""
+    split = {name for name, layout in layouts.items() if layout.spec.axes}
+    parents = {name.rsplit(".", up)[0] for name in split for up in range(2, name.count(".") + 1)}
+    owing: set[str] = set()
+    unreadable: set[str] = set()
+    for name in sorted(parents | {""}) if split else ():
+        parent = model.get_submodule(name)
+        own_rule = name in rules and not isinstance(rules[name], Attention)
+        if own_rule or type(parent).forward in (*FAST_PATHS, nn.Module.forward):
+            continue
+        reading = _Parent(model, name, rules, split)
+        result = reading.call_method(Value(parent, name), "forward", {"*": Value(from_the_input=True)})
+        if not reading.layers_under(name, Row):  # the blocks go on, to a row layer elsewhere
+            reading.leave(result)
+        owing |= reading.owing
+        unreadable.update(reading.unreadable)
+    if unreadable:
+        warnings.warn(
+            f"the source of {', '.join(sorted(unreadable))} is not to be had, so nothing has checked that it can "
+            "work with split layers. Compare with the whole model, by lablib.verify.",
+            stacklevel=2,
+        )
+    return sorted(owing)
+
+
+class _Parent(Reading):
+    def __init__(self, model: nn.Module, name: str, rules: Mapping[str, Rule], split: set[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.name = name
+        self.rules = rules
+        self.split = split
+        self.owing: set[str] = set()
+        parent = type(model.get_submodule(name)).__name__
+        self.who = f"{name} (a {parent})" if name else f"the {parent}"
+
+    def layers_under(self, path: str, kind: type) -> list[str]:
+        """In the order in which the module registered them."""
+        names = (name for name, _ in self.model.get_submodule(path).named_modules(prefix=path))
+        return [name for name in names if isinstance(self.rules.get(name), kind)]
+
+    def call_child(self, child: Value, given: Value) -> Value:
+        layers = self.layers_under(child.path, Column | Row)  # type: ignore[arg-type]
+        if not layers:
+            if not given.columns:
+                return Value(from_the_input=True)
+            own = [] if child.path in self.rules else child.thing.named_parameters(prefix=child.path)
+            return Value(columns=given.columns, weights=given.weights | {name for name, _ in own})
+        if isinstance(self.rules[layers[0]], Row):
+            self.leave(given)
+        gathers = any(getattr(self.rules[name], "gather_output", True) for name in layers)
+        return Value(from_the_input=True) if gathers else Value(columns=frozenset(layers))
+
+    def operate(self, name: str, operands: Sequence[Value]) -> None:
+        for weight in sorted(self.split.intersection(w for operand in operands for w in operand.weights)):
+            raise ValueError(
+                f"{self.who} uses {weight} itself, and would find only this rank's block of it. Have it call "
+                "the layer, or leave that layer out of the policy."
+            )
+        columns = frozenset().union(*(operand.columns for operand in operands))
+        for path, number in sorted(n for operand in operands for n in operand.numbers) if columns else ():
+            if self._counts_the_whole(path, number, columns, name in _RESHAPES):
+                owner, _, attribute = path.rpartition(".")
+                rule = self.rules.get(owner)
+                if not (isinstance(rule, Attention) and attribute in rule.shrink):
+                    self._refuse_count(path, number, min(columns))
+
+    def _counts_the_whole(self, path: str, number: int, columns: frozenset[str], reshapes: bool) -> bool:
+        if _NAMES_HEADS.search(path):
+            return number > 1
+        widths, heads = self._sizes(columns)
+        # A number that divides the size of a head may be that size, and equal the number of heads by chance.
+        counts_heads = number in heads and all(width // number % number for width in widths)
+        return reshapes and (number in widths or counts_heads)
+
+    def _refuse_count(self, path: str, number: int, column: str) -> None:
+        attribute = path.removeprefix(f"{self.name}.")
+        way_out = "have it write -1 there"
+        if "." not in attribute:
+            way_out = f"give it rules.Attention(heads=..., shrink=({attribute!r},)), or {way_out}"
+        raise ValueError(
+            f"{self.who} shapes the output of {column} by self.{attribute} = {number}, but a rank will have only "
+            f"its share of that: {way_out}."
+        )
+
+    def _sizes(self, columns: frozenset[str]) -> tuple[set[int], set[int]]:
+        """The whole widths of those layers and of their fused parts, and their numbers of heads."""
+        widths: set[int] = set()
+        heads: set[int] = set()
+        for name in columns:
+            layer, rule = self.model.get_submodule(name), self.rules[name]
+            assert isinstance(rule, Column)
+            width = layer.get_parameter("weight").shape[1 if is_transposed(layer) else 0]
+            widths |= {width, *part_lengths(width, rule.parts)}
+            if rule.heads is not None:
+                heads.add(count_of(rule.heads, getattr(self.model, "config", None)))
+        return widths, heads
+
+    def leave(self, value: Value) -> None:
+        """`value` goes into a row layer, so the whole weights that it is made from have seen only some heads."""
+        self.operate("", [replace(value, numbers=frozenset())])
+        widths, heads = self._sizes(value.columns)
+        if not (heads or (widths and isinstance(self.rules.get(self.name), Attention))):
+            return
+        for name in sorted(value.weights):
+            weight = self.model.get_parameter(name)
+            if widths & set(weight.shape):
+                raise ValueError(
+                    f"{name} has a number for each feature of all heads, and {self.who} applies it to only this "
+                    "rank's. Leave this attention whole, or write a Rule for it."
+                )
+            if not _sums_by_hand(weight):
+                self.owing.add(name)
+
+
+def _sums_by_hand(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks) and "_lablib_placement" not in vars(weight)

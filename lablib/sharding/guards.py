@@ -1,0 +1,114 @@
+"""Some of torch's tools need a whole tensor, or a whole model. Given a part, they must say so, and send nothing."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.nn.utils import clip_grad
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .placement import is_split, layout_of, placement_of
+
+# These update each number from its own gradient alone, so a block's update is the update's block.
+_ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam,
+    optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD,
+)  # fmt: skip
+_NEED_WHOLE_MATRICES = {"Muon", "Adafactor"}
+
+
+def guard_torchs_tools() -> None:
+    register_optimizer_step_pre_hook(_before_a_step)
+    clip_grad._clip_grads_with_norm_ = _guard_clipping(clip_grad._clip_grads_with_norm_)
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = _guard_scaling(scaler._unscale_grads_)
+
+
+def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _are_a_part(parameters: Iterable[Tensor]) -> bool:
+    """Do other ranks hold other parts of the same model?"""
+    placements = filter(None, map(placement_of, parameters))
+    return any(each.is_split or each.layout.mesh["pp"].size > 1 for each in placements)
+
+
+def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
+    parameters = parameters_of(optimizer)
+    placements = [placement_of(parameter) for parameter in parameters]
+    if vars(optimizer).get("_lablib_checked") == placements:
+        return
+    _check_optimizer(optimizer, parameters)
+    for parameter in filter(is_split, parameters):
+        _shard_state(optimizer.state.get(parameter, {}), parameter)
+    if all(parameter.requires_grad for parameter in filter(is_split, parameters)) or _is_elementwise(
+        optimizer
+    ):
+        vars(optimizer)["_lablib_checked"] = placements  # a frozen block may yet be thawed
+
+
+def _is_elementwise(optimizer: optim.Optimizer) -> bool:
+    stepper = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
+    return stepper in _ELEMENTWISE
+
+
+def _check_optimizer(optimizer: optim.Optimizer, parameters: list[Tensor]) -> None:
+    kind = type(optimizer).__name__
+    if any(hasattr(parameter, "_lablib_replaced") for parameter in parameters):
+        raise ValueError(f"this {kind} holds weights that a rule has replaced: make it after parallelize")
+    if _is_elementwise(optimizer):
+        return
+    if isinstance(optimizer, optim.LBFGS):
+        if any(layout_of(parameter).mesh.size > 1 for parameter in parameters):
+            raise ValueError("LBFGS needs the whole model and the whole loss on one rank: use AdamW or SGD")
+    elif any(is_split(parameter) and parameter.requires_grad for parameter in parameters):
+        if _NEED_WHOLE_MATRICES & {cls.__name__ for cls in type(optimizer).__mro__}:
+            raise ValueError(
+                f"{kind} looks at each matrix as a whole, and this rank holds blocks, so its update would be "
+                'wrong. Give the split weights to AdamW or SGD, or split the model over "dp" and "pp" only.'
+            )
+        warnings.warn(
+            f"{kind} is given blocks of split weights. That is right only if it updates each number on its "
+            "own, as Adam does, and takes no norm or mean over a tensor.",
+            stacklevel=4,
+        )
+
+
+def _shard_state(state: dict[str, object], parameter: Tensor) -> None:
+    """An optimiser that is older than the split has moments of the whole shape."""
+    layout = layout_of(parameter)
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.shape == layout.shape:
+            state[key] = layout.shard(value)
+
+
+def _guard_clipping(clip: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(clip)
+    def guarded(parameters: list[Tensor], *args: object, **kwargs: object) -> None:
+        if not isinstance(parameters, Tensor) and _are_a_part(parameters):
+            warnings.warn(
+                "torch's clip_grad_norm_ sees only this rank's part of the model, so each rank clips by "
+                "another norm. Use lablib.clip_grad_norm_.",
+                stacklevel=4,
+            )
+        clip(parameters, *args, **kwargs)
+
+    return guarded
+
+
+def _guard_scaling(unscale: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(unscale)
+    def guarded(scaler: torch.amp.GradScaler, optimizer: optim.Optimizer, *args: object) -> object:
+        if type(scaler).__module__.startswith("torch.") and _are_a_part(parameters_of(optimizer)):
+            warnings.warn(
+                "torch's GradScaler sees only this rank's gradients, so one rank may skip a step that the "
+                "others take. Use lablib.GradScaler.",
+                stacklevel=4,
+            )
+        return unscale(scaler, optimizer, *args)
+
+    return guarded
