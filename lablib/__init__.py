@@ -33,6 +33,7 @@ from .policies.policy import Policy, policy_for, register_policy
 from .policies.stages import split_stages
 from .policies.state import full_state_dict
 from .policies.t5 import T5Stage
+from .policies.verification import verify
 from .runtime.cluster import Cluster
 from .runtime.errors import DeadlockError, RankError
 from .sharding import patterns
@@ -115,6 +116,7 @@ __all__ = [
     "solve",
     "split_stages",
     "trace",
+    "verify",
     "vocab_parallel_cross_entropy",
     "world_size",
 ]

@@ -10,7 +10,7 @@ import torch
 
 from lablib import Layout, Mesh, comm
 from lablib.exercises import Budget, Exercise, Puzzle
-from lablib.exercises.explain import explain
+from lablib.sharding.explain import explain
 
 LABS = Path(__file__).parents[1] / "labs"
 TASKS = [
@@ -107,7 +107,9 @@ def test_hints_come_one_at_a_time(capsys):
 )
 def test_it_says_what_is_wrong_and_where(spoil, words):
     whole = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
-    assert words in explain("y", spoil(whole.chunk(4)), whole, Layout(Mesh(4), "S0R", (8, 3)))
+    assert words in explain(
+        "y", dict(enumerate(spoil(whole.chunk(4)))), whole, Layout(Mesh(4), "S0R", (8, 3))
+    )
 
 
 def test_the_notebooks_greedy_search_is_colossalais(shared):

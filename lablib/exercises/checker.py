@@ -13,9 +13,9 @@ from ..comm import Event, Mesh, Trace, trace, world
 from ..runtime.cluster import cluster_of
 from ..runtime.errors import DeadlockError, RankError
 from ..sharding.cost import ring
+from ..sharding.explain import explain, settled
 from ..sharding.layout import Layout
 from ..sharding.steps import COLLECTIVES
-from .explain import explain, settled
 from .task import Task
 
 
@@ -108,7 +108,7 @@ class Exercise(Task):
                 raise NotImplementedError from None
             return f"{type(error).__name__}: {error}"
 
-        if problem := explain("your result", results, expected.detach(), output):
+        if problem := explain("your result", dict(enumerate(results)), expected.detach(), output):
             return problem
         if self._gradients:
             expected.backward(upstream)
@@ -117,7 +117,9 @@ class Exercise(Task):
                 continue
             if any(grad is None for grad in theirs):
                 return f"the values are right, but no gradient reaches {name}. Autograd does not see plain comm calls."
-            if problem := explain(f"the gradient of {name}", theirs, whole.grad, settled(layout)):
+            if problem := explain(
+                f"the gradient of {name}", dict(enumerate(theirs)), whole.grad, settled(layout)
+            ):
                 return f"the values are right, but {problem}"
         problem = self._budget._problem(traces)
         return problem and f"the answer is right, but {problem}"

@@ -37,7 +37,7 @@ def agree_on_copies(modules: Mapping[str, nn.Module], ranks: Axis) -> None:
                 f"{name} has no values yet: load a checkpoint, or call its layer's reset_parameters()"
             )
     _look_for_blocks(modules, weights, ranks.mesh["tp"])
-    for holders, named in _by_holders(weights | buffers, ranks).items():
+    for holders, named in by_holders(weights | buffers, ranks).items():
         agree(named.items(), holders)
     for weight in weights:
         placement = placement_of(weight) or Placement(whole_layout(weight, ranks.mesh))
@@ -50,7 +50,7 @@ def agree_on_copies(modules: Mapping[str, nn.Module], ranks: Axis) -> None:
 def refuse_unequal_copies(weights: Mapping[str, Tensor], ranks: Axis) -> None:
     """For weights that were used before they could be made equal."""
     new = {weight: name for name, weight in weights.items() if _can_agree(weight)}
-    for holders, named in _by_holders(new, ranks).items():
+    for holders, named in by_holders(new, ranks).items():
         for name in differing(named, holders):
             raise ValueError(
                 f"{name} joined the model after it was sharded, and has other values on other ranks. Call the "
@@ -68,7 +68,7 @@ def _can_agree(weight: Tensor) -> bool:
     return is_new(weight) and _has_values(weight)
 
 
-def _by_holders(names: Mapping[Tensor, str], ranks: Axis) -> dict[Axis, dict[str, Tensor]]:
+def by_holders(names: Mapping[Tensor, str], ranks: Axis) -> dict[Axis, dict[str, Tensor]]:
     groups: dict[Axis, dict[str, Tensor]] = {}
     for tensor, name in names.items():
         placement = placement_of(tensor)
