@@ -97,6 +97,32 @@ def test_a_copy_that_breaks_off_is_finished_by_the_next(copy, tmp_path, monkeypa
     assert contents(copy.folder) == contents(tmp_path / "fresh")
 
 
+def test_an_update_that_breaks_off_keeps_old_files_whole_and_remembers_new_ones(copy, original, monkeypatch):
+    def release(version):
+        for name in TOUR, "README.md":
+            (original / name).write_text(version)
+
+    def versions():
+        return [(copy.folder / name).read_text() for name in (TOUR, "README.md")]
+
+    def interrupted(path, content):
+        if "README" in path.name:
+            write(path, content[:1])
+            raise KeyboardInterrupt
+        return write(path, content)
+
+    write = Path.write_bytes
+    release("one")
+    copy()
+    release("two")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", interrupted)
+        assert cli.main(["lab", str(copy.folder), "--copy-only"]) == 130
+    assert versions() == ["two", "one"] and not list(copy.folder.rglob("*.part"))
+    release("three")
+    assert "Kept" not in copy() and versions() == ["three", "three"]
+
+
 def test_links_in_a_copy_lead_somewhere(copy):
     copy()
     for path in [*copy.folder.rglob("*.md"), *copy.folder.rglob("*.ipynb")]:

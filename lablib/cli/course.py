@@ -33,6 +33,15 @@ def copy_course(folder: Path, solutions: bool | None) -> list[str]:
         raise ValueError(f"{folder} is a file: name a folder")
     written, had_solutions = _read_record(folder)
     solutions = had_solutions if solutions is None else solutions
+    try:
+        return _update(folder, written, solutions)
+    finally:  # also if it breaks off, or a later version would take the files just written for the learner's
+        record = {"version": 1, "solutions": solutions, "files": written}
+        _write(folder / _RECORD, json.dumps(record, indent=1).encode())
+
+
+def _update(folder: Path, written: dict[str, Any], solutions: bool) -> list[str]:
+    """Bring each file up to date, and note its checksum in `written`."""
     notes = []
     for name, original in _originals():
         path = folder / name
@@ -51,8 +60,6 @@ def copy_course(folder: Path, solutions: bool | None) -> list[str]:
             written[name] = _checksum(original)
         elif there:
             path.unlink()
-    record = {"version": 1, "solutions": solutions, "files": written}
-    _write(folder / _RECORD, json.dumps(record, indent=1).encode())
     return notes
 
 
@@ -80,6 +87,8 @@ def _write(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         draft.write_bytes(content)
+        with draft.open("rb") as file:  # or a power cut could keep the new name and lose the content
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
