@@ -21,11 +21,12 @@ from ..decoder import roofline
 from ..decoder.checkpoint import Checkpoint
 from ..decoder.decoder import Decoder
 from ..decoder.hub import open_checkpoint
-from ..decoder.options import check_length
+from ..decoder.limits import check_length, context_of
 from . import peers
 from .flags import DEFAULT_MODEL
 
 BATCH = 8
+MOST_ROUNDS = 1000
 Case = tuple[Callable[[], object], float]  # some work, and how many tokens, bytes or operations it is
 
 
@@ -62,11 +63,16 @@ def measure(
     """For each (work, engine), its rate in every round."""
     if min(new, prompt, rounds) < 1:
         raise ValueError("--output_len, --prompt_len and --rounds are whole numbers from 1 up")
+    if rounds > MOST_ROUNDS:
+        raise ValueError(
+            f"--rounds is at most {MOST_ROUNDS}, not {rounds}: the default of 5 is usually enough"
+        )
     on_cpu = world.device().type == "cpu"
     if wanted and "llama.cpp" in wanted and not (peers.has_llama_cpp() and on_cpu):
         raise ValueError("llama.cpp is compared on a CPU, and needs: pip install llama-cpp-python gguf")
     files = open_checkpoint(model)
-    check_length("the longer run", max(prompt, new) + 1, 0, files.config.context)
+    check_length("the run of --prompt_len", prompt + 1, 0, context_of(files.config))
+    check_length("the run of --output_len", new + 1, 0, context_of(files.config))
     decoder = Decoder.from_pretrained(model)
     engines = {"lablib": peers.ours(decoder)}
     if wanted is None:

@@ -5,13 +5,16 @@ import shlex
 import stat
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..comm import world
-from .prompts import read_prompts
+from ..decoder.config import Config
+from ..decoder.limits import MOST_ROWS, context_of
+from .prompts import parse_ids, read_prompts
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
@@ -86,7 +89,9 @@ def check(args: Namespace) -> None:
         _note("--top_k is 1, which is greedy whatever the other flags. To sample, add --top_k 0 --top_p P")
 
 
-def prompts(args: Namespace, end: tuple[int, ...]) -> list[Any]:
+def prompts(args: Namespace, config: Config) -> Sequence[str | list[int]]:
+    if args.sample_input_file == "":
+        raise ValueError("--sample_input_file is empty: name a file, or - for standard input")
     if args.prompts and args.sample_input_file:
         raise ValueError("give prompts as arguments or in --sample_input_file, not both")
     if under_torchrun() and "-" in (args.sample_input_file, *args.prompts):
@@ -98,14 +103,13 @@ def prompts(args: Namespace, end: tuple[int, ...]) -> list[Any]:
         )
     if not source:
         lines = args.prompts or (read_prompts("-") if _piped() else [])
+    if not lines and args.max_batch_size > MOST_ROWS:
+        raise ValueError(f"with no prompts, --max_batch_size is their number, and is at most {MOST_ROWS:,}")
     if not lines:
-        return [list(end)] * args.max_batch_size
+        return [list(config.end_tokens[:1])] * args.max_batch_size
     if not args.ids:
-        return list(lines)
-    try:
-        return [[int(word) for word in line.replace(",", " ").split()] for line in lines]
-    except ValueError as error:
-        raise ValueError(f"with --ids a prompt is whole numbers, such as '12 7 30' ({error})") from None
+        return lines
+    return [parse_ids(line, f"prompt {i}", context_of(config)) for i, line in enumerate(lines)]
 
 
 def _piped() -> bool:

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 
 from ..comm import Mesh, world
-from ..decoder.cache import cache_bytes, check_room, free_bytes
+from ..decoder.cache import cache_bytes, check_room, free_bytes, step_bytes
+from ..decoder.config import Config, Share
 from ..decoder.decoder import Decoder, Generation
 from ..decoder.hub import open_checkpoint
-from ..decoder.options import PerRow, Request, check_length, requests
+from ..decoder.limits import check_length, check_rows
+from ..decoder.options import PerRow, Request, requests
 from ..decoder.text import Tokenizer, tokenizer_for
 from ..runtime.cluster import Cluster
 from . import flags
@@ -34,19 +36,10 @@ def run(args: Namespace) -> None:
     mesh = Mesh(pp=args.pipeline_para_size, tp=args.tensor_para_size)
     files = open_checkpoint(args.ckpt_path)
     shares = [files.config.share(mesh, rank) for rank in range(mesh.size)]
-    tokenizer, dtype = tokenizer_for(files.folder, args.tokenizer_path), DTYPES[args.inference_data_type]
-    prompts, options = flags.prompts(args, files.config.end_tokens[:1]), flags.options(args)
-    try:
-        asked = requests(prompts, options, files.config, tokenizer)
-    except ValueError as error:
-        raise ValueError(flags.in_flags(str(error))) from None
-    for i, request in enumerate(asked):
-        check_length(f"prompt {i}", len(request.prompt), args.output_len, args.max_seq_len, "--max_seq_len")
-    batches = [asked[i : i + args.max_batch_size] for i in range(0, len(asked), args.max_batch_size)]
-    if not flags.under_torchrun() and not world.choose_gpus(mesh.size):  # all caches share this memory
-        for needs in ([request.need for request in batch] for batch in batches):
-            needed = sum(cache_bytes(files.config, share, needs, dtype) for share in shares)
-            check_room(needed, free_bytes(torch.device("cpu")))
+    tokenizer = tokenizer_for(files.folder, args.tokenizer_path)
+    options = flags.options(args)
+    batches = _batches(args, options, files.config, tokenizer)
+    _check_sizes(batches, files.config, shares, DTYPES[args.inference_data_type])
     report: dict[str, Any] = {"results": []}
     with _ranks(mesh) as on_ranks:
         on_ranks(_load, args, str(files.folder), mesh)
@@ -63,6 +56,38 @@ def run(args: Namespace) -> None:
         print(json.dumps(report))
     elif world.rank() == 0 and args.time:
         print(_TIMING.format(**report["time"]))
+
+
+def _batches(
+    args: Namespace, options: dict[str, Any], config: Config, tokenizer: Tokenizer | None
+) -> list[list[Request]]:
+    prompts = flags.prompts(args, config)
+    batches = []
+    for first in range(0, len(prompts), args.max_batch_size):
+        try:
+            batch = requests(prompts[first : first + args.max_batch_size], options, config, tokenizer, first)
+        except ValueError as error:
+            raise ValueError(flags.in_flags(str(error))) from None
+        for i, request in enumerate(batch, first):
+            check_length(
+                f"prompt {i}", len(request.prompt), args.output_len, args.max_seq_len, "--max_seq_len"
+            )
+        batches.append(batch)
+    return batches
+
+
+def _check_sizes(
+    batches: list[list[Request]], config: Config, shares: list[Share], dtype: torch.dtype
+) -> None:
+    ranks_share_memory = not flags.under_torchrun() and not world.choose_gpus(len(shares))
+    free = free_bytes(torch.device("cpu"))
+    for batch in batches:
+        needs = [request.need for request in batch]
+        if ranks_share_memory:
+            caches = sum(cache_bytes(config, share, needs, dtype) for share in shares)
+            steps = sum(step_bytes(config, share, needs) for share in shares)
+            check_room(caches + steps, free)
+        check_rows(needs)
 
 
 @contextmanager

@@ -1,9 +1,14 @@
 """Prompts as people save them: one to a line, in UTF-8 or UTF-16."""
 
 import codecs
+import itertools
 import re
+import reprlib
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+from ..decoder.limits import MOST_ROWS
 
 MOST_BYTES = 64 << 20
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
@@ -25,8 +30,25 @@ def read_prompts(path: str) -> list[str]:
         raise ValueError(f"cannot read prompts from {origin}: {error.strerror}") from None
     if len(data) > MOST_BYTES:
         raise ValueError(f"{origin} is larger than {MOST_BYTES >> 20} MB: split it")
-    lines = (line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", _decode(data, origin)))
-    return [line for line in lines if line.strip()]
+    lines = (match[0].lstrip("\ufeff") for match in re.finditer(r"[^\r\n]+", _decode(data, origin)))
+    prompts = list(itertools.islice(filter(str.strip, lines), MOST_ROWS + 1))
+    if len(prompts) > MOST_ROWS:
+        raise ValueError(f"{origin} has more than {MOST_ROWS:,} prompts: split it")
+    return prompts
+
+
+def parse_ids(line: str, what: str, context: int) -> list[int]:
+    words = line.replace(",", " ").split(maxsplit=context)
+    if len(words) > context:
+        raise ValueError(f"{what} has more than {context} ids, beyond the context of {context}: shorten it")
+    # A spreadsheet fills out a short row with commas. An empty cell anywhere else is an id that is missing.
+    has_empty_cell = "," in line and re.search(r"(^|,)\s*,", line.rstrip(", \t") + ",")
+    if not has_empty_cell:
+        with suppress(ValueError):
+            return [int(word) for word in words]
+    raise ValueError(
+        f"with --ids a prompt is whole numbers, such as '12 7 30', but {what} is {reprlib.repr(line)}"
+    )
 
 
 def _decode(data: bytes, origin: str) -> str:

@@ -59,6 +59,14 @@ def cache_bytes(config: Config, share: Share, needs: Sequence[Need], dtype: torc
     return cell * sum(need.cells for need in needs) + table
 
 
+def step_bytes(config: Config, share: Share, needs: Sequence[Need]) -> int:
+    """A decode step's buffers. With many rows of few tokens, their logits outweigh the cache."""
+    features = config.width + 4 * len(share.heads) * config.head_size + len(share.inner)
+    if share.layers.stop == config.layers:
+        features += len(share.vocabulary) + config.vocabulary  # this rank's logits, and all ranks' gathered
+    return 4 * features * sum(need.beams for need in needs if need.new > 1)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":  # what torch has reserved but is not using is ours too
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -69,6 +77,6 @@ def free_bytes(device: torch.device) -> int:
 def check_room(needed: int, free: int) -> None:
     if needed > free:
         raise ValueError(
-            f"the KV cache would take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. "
+            f"the KV cache would take {needed / 1e9:,.1f} GB with the logits, and {free / 1e9:,.1f} GB are free. "
             "Use fewer prompts at a time, fewer beams or fewer new tokens."
         )

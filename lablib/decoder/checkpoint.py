@@ -1,8 +1,9 @@
 """Find a checkpoint, check all of it, and read any slice of any weight. These are transformers' formats."""
 
 import pickle
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..policies.hub import AGAIN, read_json, weight_files
+from ..policies.hub import AGAIN, weight_files
 from .config import Config
+from .config_files import read_config_json
 
 ALL = slice(None)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_SYNONYMS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh") | {"swish": "silu"}
+_MODULES = "embed_", "layers.", "final_layer_norm."  # anything else, such as a value head, changes no logit
+_CALLED_FOR_BY = {"embed_out.weight": "tie_word_embeddings"}
+_BUFFERS = ".attention.bias", ".attention.masked_bias", ".inv_freq"  # old files have them; we work them out
 
 
 def shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -39,28 +43,35 @@ def shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield f"layers.{layer}.{name}.bias", shape[:1]
 
 
+def check_layers(path: Path, key: str, layers: int, names: Iterable[str]) -> None:
+    """A config that counts too few layers would load, and decode nonsense."""
+    matches = (re.search(r"\blayers\.(\d+)\.", name) for name in names)
+    held = len({match[1] for match in matches if match})
+    if held != layers:
+        raise ValueError(
+            f"in {path}, {key} is {layers}, but the files beside it hold {held} layers. "
+            "Correct it, or if the files are at fault, download or convert the model again."
+        )
+
+
 class Checkpoint:
     """A folder with config.json, and safetensors or .bin files."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, raw = folder, read_json(folder / "config.json")
-        self.config = read_config(raw, folder)
+        self.folder = folder
+        self.config, tied, attention_bias = read_config_json(folder / "config.json")
         self._unmapped: dict[Path, Any] = {}
         found = {}
         for path in weight_files(folder, "model.safetensors", "pytorch_model.bin"):
             for key, shape in self._shapes_in(path).items():
                 found[key.removeprefix("gpt_neox.").replace("lm_head.", "embed_out.")] = path, key, shape
-        if raw.get("tie_word_embeddings") and "embed_in.weight" in found:
+        if tied and "embed_in.weight" in found:
             found.setdefault("embed_out.weight", found["embed_in.weight"])
-        self._found, self._shapes = found, dict(shapes(self.config))
-        for name, shape in self._shapes.items():
-            optional = (
-                ".attention." in name and name.endswith(".bias") and not raw.get("attention_bias", True)
-            )
-            if name not in found and not optional:
-                raise ValueError(f"the checkpoint in {folder} has no {name}. {AGAIN}")
-            if name in found and found[name][2] != shape:
-                raise ValueError(f"{name} in {folder} is {found[name][2]}, but config.json makes it {shape}")
+        check_layers(folder / "config.json", "num_hidden_layers", self.config.layers, found)
+        self._found = found
+        self._shapes = dict(shapes(self.config))
+        self._check_weights(attention_bias)
+        self._check_extras()
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """A copy of part of a weight. The file is mapped anew each time, so that its pages do not pile up."""
@@ -76,6 +87,44 @@ class Checkpoint:
         if not part.is_floating_point() or part.itemsize < 2:
             raise ValueError(f"{key} in {path} is {part.dtype}; use a checkpoint that is not quantised")
         return part.to(part.dtype if part.dtype in FLOATS else torch.float32, copy=True).contiguous()
+
+    def _check_weights(self, attention_bias: bool) -> None:
+        """The files have every weight that the config calls for, in its shape."""
+        for name, shape in self._shapes.items():
+            is_attention_bias = ".attention." in name and name.endswith(".bias")
+            if is_attention_bias and not attention_bias:
+                if name in self._found:
+                    raise ValueError(
+                        f"in {self.folder / 'config.json'}, attention_bias is false, but the files have {name}: "
+                        "make it true"
+                    )
+            elif name not in self._found:
+                key = "attention_bias" if is_attention_bias else _CALLED_FOR_BY.get(name, "model_type")
+                raise ValueError(
+                    f"the checkpoint in {self.folder} has no {name}, which {key} in config.json calls for. {AGAIN}"
+                )
+            else:
+                key = "vocab_size" if name.startswith("embed_") else "intermediate_size"
+                self._check_shape(name, shape, f"hidden_size and {key}")
+
+    def _check_extras(self) -> None:
+        """The files have nothing that the model would use and we would leave out."""
+        for name in self._found:
+            if name.endswith(".inv_freq"):  # the only trace that the files keep of the heads' size
+                keys = "num_attention_heads and rotary_pct (or partial_rotary_factor)"
+                self._check_shape(name, (self.config.rotary // 2,), keys)
+            if name.startswith(_MODULES) and name not in self._shapes and not name.endswith(_BUFFERS):
+                raise ValueError(
+                    f"the checkpoint in {self.folder} has {name}, which is no part of the GPT-NeoX in its "
+                    "config.json. Merge any adapters into the weights, or use the model's own code."
+                )
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], keys: str) -> None:
+        _, _, found = self._found[name]
+        if found != shape:
+            raise ValueError(
+                f"{name} in {self.folder} is {found}, but config.json makes it {shape}: check {keys}"
+            )
 
     def _shapes_in(self, path: Path) -> dict[str, tuple[int, ...]]:
         try:
@@ -97,34 +146,3 @@ class Checkpoint:
         if path not in self._unmapped:  # the format from before torch 1.6 can only be read whole
             self._unmapped[path] = torch.load(path, "cpu", weights_only=True)
         return self._unmapped[path]
-
-
-def read_config(raw: dict[str, Any], origin: object) -> Config:
-    if raw.get("model_type") != "gpt_neox":
-        raise ValueError(
-            f"{origin} is a {raw.get('model_type')!r} model, and the decoder runs only GPT-NeoX, such as "
-            "EleutherAI/pythia-160m. For other families see lablib.parallelize."
-        )
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise ValueError(f"{origin} scales its rotary angles ({kind!r}), which the decoder does not do")
-    try:
-        head_size, end = raw["hidden_size"] // raw["num_attention_heads"], raw.get("eos_token_id")
-        return Config(
-            layers=raw["num_hidden_layers"],
-            heads=raw["num_attention_heads"],
-            head_size=head_size,
-            inner=raw["intermediate_size"],
-            vocabulary=raw["vocab_size"],
-            rotary=int(head_size * rope.get("partial_rotary_factor", raw.get("rotary_pct", 0.25))),
-            rotary_base=float(rope.get("rope_theta", raw.get("rotary_emb_base", 10000))),
-            parallel_residual=raw.get("use_parallel_residual", True),
-            activation=_SYNONYMS.get(activation := raw.get("hidden_act", "gelu"), activation),
-            eps=float(raw.get("layer_norm_eps", 1e-5)),
-            context=int(raw.get("max_position_embeddings", 2048)),
-            start_token=raw.get("bos_token_id"),
-            end_tokens=() if end is None else tuple(end) if isinstance(end, list) else (end,),
-        )
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"the config.json of {origin} cannot be used: {problem}") from None

@@ -39,10 +39,6 @@ class Config:
         for name in "layers", "heads", "head_size", "inner", "vocabulary":
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ValueError(f"{name} is a whole number from 1 up, not {value!r}")
-        if self.rotary % 2 or not 0 <= self.rotary <= self.head_size:
-            raise ValueError(f"the rotary width is an even number up to {self.head_size}, not {self.rotary}")
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"the activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}")
 
     @property
     def width(self) -> int:

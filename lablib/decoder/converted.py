@@ -1,7 +1,7 @@
 """FasterTransformer's converted folders: raw arrays, a file per weight and tensor rank, and config.ini."""
 
-import configparser
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..policies.hub import AGAIN
-from .checkpoint import ALL, shapes
-from .config import Config
+from .checkpoint import ALL, check_layers, shapes
+from .config_files import read_config_ini
 
 _RENAMED = {
     "embed_in.weight": "wte",
@@ -27,16 +27,26 @@ class Converted:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config, self._dtype = _read_ini(folder / "config.ini")
+        ini = folder / "config.ini"
+        self.config, self._dtype = read_config_ini(ini)
+        check_layers(ini, "num_layer", self.config.layers, (path.name for path in folder.glob("model.*.bin")))
         self._shapes = dict(shapes(self.config))
         shards = [path.name.split(".")[-2] for path in folder.glob("model.layers.0.*.weight.*.bin")]
         self._degree = 1 + max((int(shard) for shard in shards if shard.isdecimal()), default=0)
-        for name, shape in self._shapes.items():
-            for path in (paths := self._paths(name)):
-                size = math.prod(shape) // len(paths) * self._dtype.itemsize
-                if not path.exists() or path.stat().st_size != size:
-                    state = f"has {path.stat().st_size} bytes, not {size}" if path.exists() else "is missing"
-                    raise ValueError(f"{path} {state}. {AGAIN}")
+        for key, size in ("head_num", self.config.heads), ("inter_size", self.config.inner):
+            if size % self._degree:
+                raise ValueError(
+                    f"in {ini}, {key} is {size}, but the files are cut into {self._degree} equal parts: correct it"
+                )
+        for name in self._shapes:
+            self._check_files(name)
+        # Only a warning: an earlier conversion into the same folder leaves these files behind too.
+        if not self.config.parallel_residual and any(folder.glob("*.mlp.attention.bias.sum.bin")):
+            warnings.warn(
+                f"in {ini}, use_gptj_residual is 0, but the *.bias.sum.bin files beside it are those of a model "
+                "with 1. With the wrong value it decodes nonsense: correct it, or if 0 is right, delete them.",
+                stacklevel=4,
+            )
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         paths, shape = self._paths(name), self._shapes[name]
@@ -59,6 +69,21 @@ class Converted:
         tensor = torch.from_numpy(np.ascontiguousarray(part))
         return tensor.float() * self._degree if name.endswith(_DIVIDED) else tensor
 
+    def _check_files(self, name: str) -> None:
+        paths = self._paths(name)
+        for path in paths:
+            if not path.exists():
+                is_sum = path.name.endswith(".sum.bin")
+                reason = ", and use_gptj_residual in config.ini calls for it" if is_sum else ""
+                raise ValueError(f"{path} is missing{reason}. {AGAIN}")
+            size = math.prod(self._shapes[name]) // len(paths) * self._dtype.itemsize
+            if path.stat().st_size != size:
+                key = "vocab_size" if name.startswith("embed_") else "inter_size"
+                raise ValueError(
+                    f"{path} has {path.stat().st_size} bytes, but config.ini makes it {size}. Check head_num, "
+                    f"size_per_head, {key} and weight_data_type, or convert the model again."
+                )
+
     def _paths(self, name: str) -> list[Path]:
         if any(word in name for word in _BY_ROWS + _BY_COLUMNS):
             return [self.folder / f"model.{name}.{shard}.bin" for shard in range(self._degree)]
@@ -75,30 +100,3 @@ def _join(blocks: list[np.ndarray], wanted: slice) -> np.ndarray:
     return np.concatenate(
         [b[max(start - i * size, 0) : max(stop - i * size, 0)] for i, b in enumerate(blocks)]
     )
-
-
-def _read_ini(path: Path) -> tuple[Config, np.dtype]:
-    parser = configparser.ConfigParser(interpolation=None)
-    try:
-        parser.read_string(path.read_text("utf-8-sig"))
-        if "gptneox" not in parser:
-            raise ValueError(f"its sections are {parser.sections()}, and the decoder runs only [gptneox]")
-        ini = parser["gptneox"]
-        if (kind := ini["weight_data_type"]) not in ("fp32", "fp16"):
-            raise ValueError(f"weight_data_type is fp32 or fp16, not {kind!r}")
-        config = Config(
-            layers=int(ini["num_layer"]),
-            heads=int(ini["head_num"]),
-            head_size=int(ini["size_per_head"]),
-            inner=int(ini["inter_size"]),
-            vocabulary=int(ini["vocab_size"]),
-            rotary=int(ini["rotary_embedding"]),
-            parallel_residual=ini.getboolean("use_gptj_residual", True),
-            activation="gelu_tanh",  # the format records none: this is the one that its engine has
-            start_token=int(ini["start_id"]),
-            end_tokens=(int(ini["end_id"]),),
-        )
-    except (KeyError, ValueError, configparser.Error) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} cannot be used: {problem}") from None
-    return config, np.dtype("<f4" if kind == "fp32" else "<f2")

@@ -1,8 +1,9 @@
 """`Decoder`: load a GPT-NeoX on a mesh, and generate."""
 
+import math
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,16 +14,19 @@ from torch import Tensor
 from .. import comm
 from ..comm import Mesh, world
 from . import loop
-from .cache import Cache, Need, cache_bytes, check_room, free_bytes
+from .cache import Cache, Need, cache_bytes, check_room, free_bytes, step_bytes
 from .hub import open_checkpoint
+from .inputs import read_rectangle, takes_encoding_as_keywords
 from .kernels import choose_kernels
+from .limits import MOST_MICROBATCHES, check_rows
 from .model import Model, Step
-from .options import check_length, requests, token_ids
+from .options import requests
 from .search import BeamSearch, Search
 from .text import Tokenizer, tokenizer_for
 from .weights import Weights
 
-Prompts = Sequence[str | Sequence[int]] | Tensor
+Encoding = Mapping[str, object]  # a tokenizer's output: input_ids, and perhaps an attention_mask
+Prompts = Iterable[str | Sequence[int] | Tensor | Encoding] | Tensor | Encoding
 
 
 @dataclass(frozen=True)
@@ -90,24 +94,24 @@ class Decoder:
         Step(model, Cache(model.config, share, [Need(1, 0)], ops.dtype, ops.device), 1)
         return cls(model, words)
 
-    def logits(self, ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
-        """[batch, length, vocabulary] in float32, for ids of shape [batch, length]."""
-        rows = [token_ids(row, f"row {i} of ids", self.config, None) for i, row in enumerate(ids)]
-        if len(lengths := {len(row) for row in rows}) != 1 or 0 in lengths:
-            raise ValueError(
-                f"ids is [batch, length], with rows of one length from 1 up; got {sorted(lengths)}"
-            )
-        check_length("each row", len(rows[0]), 0, self.config.context)
-        model, pp = self._model, self.mesh["pp"]
-        cache = self._cache([Need(len(row), 0) for row in rows], rows)
-        shape = len(rows), len(rows[0]), self.config.vocabulary
-        out, filled = torch.empty(shape, dtype=torch.float32, device=model.kernels.device), 0
-        queue = deque(work for work, _ in loop.prefill(model, cache, rows, cache.first_rows, all_logits=True))
-        for _, logits in loop.through_the_stages(model, queue):
+    @takes_encoding_as_keywords
+    def logits(self, ids: Tensor | Sequence[Sequence[int]] | Encoding) -> Tensor:
+        """[batch, length, vocabulary] in float32, for ids of shape [batch, length]. Padding gets zeros."""
+        rows = read_rectangle(ids, self.config)
+        model = self._model
+        pp = self.mesh["pp"]
+        prompts = [row.ids for row in rows]
+        shape = len(rows), rows[0].width, self.config.vocabulary
+        cache = self._cache([Need(len(prompt), 0) for prompt in prompts], rows, 4 * math.prod(shape))
+        out = torch.zeros(shape, dtype=torch.float32, device=model.kernels.device)
+        chunks = loop.prefill(model, cache, prompts, cache.first_rows, all_logits=True)
+        for work, logits in loop.through_the_stages(model, deque(work for work, _ in chunks)):
             if len(logits):
-                out.flatten(0, 1)[filled : (filled := filled + len(logits))] = logits
+                columns = [rows[row].start + position for row, position in zip(work.rows, work.positions)]
+                out[list(work.rows), columns] = logits.float()
         return comm.broadcast(out, pp, src=pp.size - 1) if pp.size > 1 else out
 
+    @takes_encoding_as_keywords
     def generate(
         self,
         prompts: Prompts,
@@ -141,6 +145,7 @@ class Decoder:
             history=list(steps.values()) if history else None,
         )
 
+    @takes_encoding_as_keywords
     def stream(
         self, prompts: Prompts, max_new_tokens: Any = 32, *, microbatches: int | None = None, **options: Any
     ) -> Iterator[Token]:
@@ -173,13 +178,17 @@ class Decoder:
         cache = self._cache([search.need for search in going], terms)
         # Each microbatch reads the weights again, so a split pays only once arithmetic takes longer than reading.
         worthwhile = len(cache.table) // (128 if self._model.kernels.device.type == "cuda" else 8)
-        count = min(microbatches or max(1, min(self.mesh["pp"].size, worthwhile)), len(going))
+        count = min(
+            microbatches or max(1, min(self.mesh["pp"].size, worthwhile)), len(going), MOST_MICROBATCHES
+        )
         return searches, loop.generate(self._model, cache, going, count)
 
-    def _cache(self, needs: list[Need], terms: object) -> Cache:
+    def _cache(self, needs: list[Need], terms: object, result_bytes: int = 0) -> Cache:
         """Allocate a cache, once all ranks have shown that they were asked the same and have room for it."""
         kernels, everyone = self._model.kernels, self.mesh["pp", "tp"]
-        needed = min(cache_bytes(self.config, self.share, needs, kernels.dtype), 2**62)
+        needed = cache_bytes(self.config, self.share, needs, kernels.dtype)
+        needed += step_bytes(self.config, self.share, needs) + result_bytes
+        needed = min(needed, 2**62)
         request = zlib.crc32(repr(terms).encode())
         mine = torch.tensor([[request, needed, free_bytes(kernels.device)]], device=kernels.device)
         asked, *room = comm.all_gather(mine, everyone, sizes=[1] * everyone.size).T.tolist()
@@ -189,6 +198,7 @@ class Decoder:
             )
         for needed, free in zip(*room):
             check_room(needed, free)
+        check_rows(needs)
         return Cache(self.config, self.share, needs, kernels.dtype, kernels.device)
 
     def __repr__(self) -> str:

@@ -3,8 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..policies.hub import SAFETENSORS, download, read_json
-from .checkpoint import Checkpoint, read_config
+from ..policies.hub import SAFETENSORS, download
+from .checkpoint import Checkpoint
+from .config_files import read_config_json
 from .converted import Converted
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
@@ -23,7 +24,7 @@ def open_checkpoint(name_or_folder: str | Path) -> Checkpoint | Converted:
         if has_tokenizer(folder := download(name, [], cached=True)):
             return Checkpoint(folder)
     folder = download(name, ["config.json"])
-    read_config(read_json(folder / "config.json"), name)  # before gigabytes of the wrong model
+    read_config_json(folder / "config.json")  # before gigabytes of the wrong model
     download(name, [*TOKENIZER_FILES, *SAFETENSORS])
     if not any(folder.glob("model*.safetensors")):
         download(name, ["pytorch_model*.bin", "pytorch_model.bin.index.json"])

@@ -1,7 +1,7 @@
 """What `generate` is asked to do, checked and resolved row by row. It needs no weights and no ranks."""
 
 import math
-import operator
+import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,6 +12,8 @@ import torch
 
 from .cache import Need
 from .config import Config
+from .inputs import listed, read_row, split_batch, token_ids
+from .limits import MOST_ROWS, check_length, check_tokens, context_of
 from .text import Tokenizer
 
 
@@ -22,7 +24,7 @@ class PerRow:
     values: tuple[Any, ...]
 
     def __init__(self, values: Iterable[Any]) -> None:
-        vars(self)["values"] = tuple(values)
+        vars(self)["values"] = tuple(listed(values, "PerRow's argument", "a list", MOST_ROWS))
 
 
 class Options(NamedTuple):
@@ -54,12 +56,16 @@ class Request(NamedTuple):
         return Need(len(self.prompt), self.options.max_new_tokens, self.options.num_beams)
 
 
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
 def _whole(least: int, most: float = math.inf) -> Callable[[Any], bool]:
-    return lambda v: isinstance(v, Integral) and not isinstance(v, bool) and least <= int(v) <= most
+    return lambda v: _is_number(v, Integral) and least <= int(v) <= most
 
 
 def _real(least: float, most: float) -> Callable[[Any], bool]:
-    return lambda v: isinstance(v, Real) and least <= float(v) <= most
+    return lambda v: _is_number(v, Real) and least <= v <= most
 
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -79,93 +85,104 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def requests(
-    prompts: Any, given: dict[str, Any], config: Config, tokenizer: Tokenizer | None
+    prompts: object, given: dict[str, Any], config: Config, tokenizer: Tokenizer | None, first: int = 0
 ) -> list[Request]:
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts is a list of strings or of id lists: for one prompt, write [{prompts!r}]")
-    prompts = list(prompts)
-    for name, value in given.items():
-        if name not in Options._fields:
-            close = get_close_matches(name, Options._fields, 1) or Options._fields
-            raise TypeError(f"there is no option {name}; try {', '.join(close)}")
-        if isinstance(value, PerRow) and len(value.values) != len(prompts):
-            raise ValueError(
-                f"{name} has {len(value.values)} values for {len(prompts)} prompts: give one each"
-            )
+    """`first` is the number that messages give the first prompt."""
+    entries = split_batch(prompts, "prompts")
+    columns = {name: _column(name, value, len(entries), config, tokenizer) for name, value in given.items()}
     found = []
-    for row, prompt in enumerate(prompts):
-        own = {name: v.values[row] if isinstance(v, PerRow) else v for name, v in given.items()}
-        options = _resolve({name: v for name, v in own.items() if v is not None}, config, tokenizer)
-        if own.get("seed") is not None and not isinstance(given["seed"], PerRow):
+    tokens = 0
+    for row, entry in enumerate(entries):
+        own = {name: column[row] for name, column in columns.items() if column[row] is not None}
+        options = _resolve(own, config)
+        if "seed" in own and not isinstance(given["seed"], PerRow):
             options = options._replace(seed=options.seed + row)
-        ids = token_ids(prompt, f"prompt {row}", config, tokenizer)
-        if not ids and config.start_token is None:
-            raise ValueError(f"prompt {row} is empty, and this model has no start token")
-        ids = ids or token_ids([config.start_token], "the model's start token", config, None)
-        check_length(f"prompt {row}", len(ids), options.max_new_tokens, config.context)
+        what = f"prompt {first + row}"
+        prompt = read_row(entry, what, config, tokenizer)
+        ids = prompt.ids or _start_token(what, config)
+        check_length(what, len(ids), options.max_new_tokens, context_of(config))
+        tokens += prompt.width
+        check_tokens("the batch", tokens)
         found.append(Request(ids, options))
     return found
 
 
-def check_length(what: str, length: int, new: int, most: int | None, limit: str = "the context") -> None:
-    if most is not None and length + new > most:
-        more, advice = (f" and {new} new ones", " or ask for fewer") if new else ("", "")
-        raise ValueError(f"{what} has {length} tokens{more}, beyond {limit} of {most}: shorten it{advice}")
+def _start_token(what: str, config: Config) -> list[int]:
+    if config.start_token is None:
+        raise ValueError(f"{what} is empty, and this model has no start token")
+    return token_ids([config.start_token], f"{what} is empty, and bos_token_id in config.json", config)
 
 
-def token_ids(value: Any, what: str, config: Config, tokenizer: Tokenizer | None) -> list[int]:
-    if isinstance(value, str):
-        if value and tokenizer is None:
-            raise ValueError(
-                f"{what} is text, but this checkpoint has no tokenizer: name one, or give lists of ids"
-            )
-        value = tokenizer.encode(value) if tokenizer else []
-    try:
-        ids = [operator.index(token) for token in (value.tolist() if hasattr(value, "tolist") else value)]
-    except TypeError:
-        raise TypeError(f"{what} is a string or a list of whole numbers, not {value!r:.60}") from None
-    if outside := [token for token in ids if not 0 <= token < config.vocabulary]:
-        raise ValueError(
-            f"{what} has the id {outside[0]}, outside the vocabulary (0 to {config.vocabulary - 1})"
-        )
-    return ids
+def _column(name: str, value: object, rows: int, config: Config, tokenizer: Tokenizer | None) -> list[object]:
+    """An option's checked value for each row. One for the whole batch is read once, as it may be an iterator."""
+    if name not in Options._fields:
+        close = get_close_matches(name, Options._fields, 1) or Options._fields
+        raise TypeError(f"there is no option {name}; try {', '.join(close)}")
+    if not isinstance(value, PerRow):
+        return [_checked(name, value, config, tokenizer)] * rows
+    if len(value.values) != rows:
+        raise ValueError(f"{name} has {len(value.values)} values for {rows} prompts: give one each")
+    return [_checked(name, own, config, tokenizer) for own in value.values]
 
 
-def _resolve(own: dict[str, Any], config: Config, tokenizer: Tokenizer | None) -> Options:
-    for name, (allowed, expected) in _RANGES.items():
-        if name in own and not allowed(value := own[name]):
+def _checked(name: str, value: object, config: Config, tokenizer: Tokenizer | None) -> object:
+    if value is None:
+        return None
+    if name in _RANGES:
+        allowed, expected = _RANGES[name]
+        if not allowed(value):
             hint = "; for a value per prompt, use PerRow([...])" if isinstance(value, list | tuple) else ""
-            raise ValueError(f"{name} is {expected}, not {value!r}{hint}")
-    own = {name: v.item() if hasattr(v, "item") and name in _RANGES else v for name, v in own.items()}
+            raise ValueError(f"{name} is {expected}, not {reprlib.repr(value)}{hint}")
+        return value.item() if hasattr(value, "item") else value
+    if isinstance(value, set | frozenset):  # order means nothing here, but all ranks need the same
+        value = sorted(value, key=repr)
+    if name == "eos_token_id":
+        is_one = isinstance(value, Integral) or getattr(value, "ndim", None) == 0
+        ends = [value] if is_one else listed(value, name, "an id or a list of whole numbers", MOST_ROWS)
+        return tuple(token_ids(ends, name, config))
+    return _words(name, value, config, tokenizer)
+
+
+def _words(
+    name: str, value: object, config: Config, tokenizer: Tokenizer | None
+) -> tuple[str | tuple[int, ...], ...]:
+    """Stop sequences, which stay text if they are text, or bad words, which become ids."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} is a list of strings or of id lists: for one, write [{reprlib.repr(value)}]")
+    what = f"an entry of {name}"
+    words: list[str | tuple[int, ...]] = []
+    tokens = 0
+    for entry in split_batch(value, name):
+        word = read_row(entry, what, config, tokenizer)
+        if not word.ids:
+            raise ValueError(f"{name} has an empty entry, which would match everywhere: remove it")
+        tokens += word.width
+        check_tokens(name, tokens)
+        if isinstance(entry, str) and name == "stop_sequences":
+            words.append(entry)
+            continue
+        words.append(tuple(word.ids))
+        # Inside a sentence, a word's first token includes the space before it.
+        if isinstance(entry, str) and not entry[0].isspace():
+            words.append(tuple(read_row(f" {entry}", what, config, tokenizer).ids))
+    return tuple(words)
+
+
+def _resolve(own: dict[str, Any], config: Config) -> Options:
+    """Fill in the defaults that depend on the model, or on other options."""
+    own = dict(own)
     if own.get("do_sample") is False:  # as in transformers, the filters then do nothing
         own = {name: value for name, value in own.items() if name not in ("temperature", "top_k", "top_p")}
-    beams = own.get("num_beams", 1) > 1
-    own.setdefault("do_sample", "top_k" in own or "top_p" in own or ("temperature" in own and not beams))
-    if beams and own["do_sample"]:
+    beams = own.get("num_beams", 1)
+    own.setdefault("do_sample", "top_k" in own or "top_p" in own or ("temperature" in own and beams == 1))
+    if beams > 1 and own["do_sample"]:
         raise ValueError("beam search does not sample: drop num_beams, or drop do_sample, top_k and top_p")
     if own["do_sample"] and "seed" not in own:
         own["seed"] = int(torch.randint(2**62, (), device="cpu"))
-    if (ends := own.get("eos_token_id")) is None:
-        own["eos_token_id"] = tuple(token for token in config.end_tokens if 0 <= token < config.vocabulary)
-    else:
-        ends = ends if isinstance(ends, Iterable) else [ends]
-        own["eos_token_id"] = tuple(token_ids(ends, "eos_token_id", config, None))
-
-    def entries(name: str) -> list[tuple[Any, tuple[int, ...]]]:
-        if isinstance(listed := own.get(name, ()), str) or not isinstance(listed, Iterable):
-            raise TypeError(f"{name} is a list of strings or of id lists: for one, write [{listed!r}]")
-        pairs = [
-            (entry, tuple(token_ids(entry, f"an entry of {name}", config, tokenizer))) for entry in listed
-        ]
-        if not all(ids for _, ids in pairs):
-            raise ValueError(f"{name} has an empty entry, which would match everywhere: remove it")
-        return pairs
-
-    own["stop_sequences"] = tuple(
-        entry if isinstance(entry, str) else ids for entry, ids in entries("stop_sequences")
-    )
-    words = entries("bad_words_ids")  # inside a sentence, a word's first token includes the space before it
-    spaced = [f" {word}" for word, _ in words if isinstance(word, str) and not word[0].isspace()]
-    spellings = [tuple(token_ids(word, "an entry of bad_words_ids", config, tokenizer)) for word in spaced]
-    own["bad_words_ids"] = (*(ids for _, ids in words), *spellings)
+    own.setdefault("eos_token_id", tuple(token for token in config.end_tokens if token < config.vocabulary))
+    ends = len(own["eos_token_id"])
+    if beams * ends > MOST_ROWS:  # each beam keeps a spare candidate for each end token
+        raise ValueError(
+            f"{beams} beams times {ends:,} end tokens is more than {MOST_ROWS:,}: use fewer of either"
+        )
     return Options(**own)

@@ -18,7 +18,11 @@ def penalise(scores: Tensor, prompt: list[int], tokens: Sequence[int], options: 
     if penalty != 1:
         seen = torch.tensor(history, device=scores.device)
         scores[seen] = torch.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-    banned = [word[-1] for word in options.bad_words_ids if ends_with(history, word[:-1])]
+    banned = []
+    for word in options.bad_words_ids:
+        is_end_token = len(word) == 1 and word[0] in options.eos_token_id  # transformers never bans that
+        if not is_end_token and ends_with(history, word[:-1]):
+            banned.append(word[-1])
     if len(tokens) < options.min_new_tokens:
         banned += options.eos_token_id
     if banned:

@@ -4,6 +4,7 @@ import math
 import os
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from .kernels.twins import Kernels
@@ -77,7 +78,8 @@ class Search:
             return ends_with(history, stop)
         assert self._tokenizer  # text can be cut into tokens in many ways, so compare it as text
         tail = history[-len(stop.encode()) - 4 :]
-        before, now = self._tokenizer.decode(tail[:-1]), self._tokenizer.decode(tail)
+        before = self._tokenizer.decode(tail[:-1], skip_special_tokens=False)
+        now = self._tokenizer.decode(tail, skip_special_tokens=False)
         return stop in now[max(0, len(os.path.commonprefix([before, now])) - len(stop) + 1) :]
 
 
@@ -93,16 +95,20 @@ class BeamSearch(Search):
         return beam.total / max(len(beam.tokens), 1) ** self.options.length_penalty
 
     def propose(self, logits: list[Tensor], kernels: Kernels) -> list[Candidate]:
-        offers, options = [], self.options
+        options = self.options
+        children = min(self.candidates, len(logits[0]))
+        log_probs = np.empty((len(self.live), children))
+        ids = np.empty((len(self.live), children), np.int64)
         for parent, beam in enumerate(self.live):
             scores = logits[parent] if options.temperature == 1 else logits[parent] / options.temperature
             scores -= kernels.logsumexp(scores)
             penalise(scores, self.prompt, beam.tokens, options)
-            log_probs, ids = kernels.top(scores, min(self.candidates, len(scores)))
-            for place, (token, log_prob) in enumerate(zip(ids.tolist(), log_probs.tolist())):
-                merit = beam.total + log_prob - options.diversity_rate * place
-                offers.append((parent, token, log_prob, merit))
-        offers.sort(key=lambda offer: -offer[3])
+            log_probs[parent], ids[parent] = kernels.top(scores, children)
+        totals = np.array([[beam.total] for beam in self.live])
+        merits = totals + log_probs - options.diversity_rate * np.arange(children)
+        best = np.argsort(-merits, axis=None, kind="stable")[: self.candidates]
+        columns = best // children, ids.flat[best], log_probs.flat[best], merits.flat[best]
+        offers = list(zip(*(column.tolist() for column in columns)))
         return (offers + [(0, 0, -math.inf, -math.inf)] * self.candidates)[: self.candidates]
 
     def advance(self, candidates: list[Candidate]) -> list[int]:

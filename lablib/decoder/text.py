@@ -1,10 +1,13 @@
 """Text to ids and back."""
 
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..policies.hub import cached_or_download
 from .hub import TOKENIZER_FILES, has_tokenizer
+
+_PIECE = 1 << 16  # characters
 
 
 class Tokenizer:
@@ -33,11 +36,27 @@ class Tokenizer:
         try:
             return self._backend.encode(text, add_special_tokens=False).ids
         except TypeError:
-            raise ValueError(f"{text!r} is not valid Unicode: was it read with the wrong encoding?") from None
+            raise ValueError(
+                f"{reprlib.repr(text)} is not valid Unicode: was it read with the wrong encoding?"
+            ) from None
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, such as the end token, give no text."""
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Has `text` far more than so many tokens? Encoding all of a long one takes a hundred times its size.
+
+        So count piece by piece, and stop early. A cut adds a few tokens, which the factor of two allows for.
+        """
+        if len(text) <= _PIECE:
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.encode(text[start : start + _PIECE]))
+            if count > 2 * tokens:
+                return True
+        return False
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """By default special tokens, such as the end token, give no text."""
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
 
 def tokenizer_for(checkpoint: Path, named: str | Path | None) -> Tokenizer | None:

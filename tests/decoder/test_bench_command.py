@@ -31,6 +31,12 @@ def test_it_reports_every_round_of_every_engine(tiny, capsys):
     assert cli.main([*flags, "--prompt_len", "600"]) == 2 and "beyond the context" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["--rounds", "--output_len", "--prompt_len"])
+def test_a_huge_size_is_refused_by_name(tiny, capsys, flag):
+    assert cli.main(["bench", "--ckpt_path", str(tiny.folder), flag, str(10**12)]) == 2
+    assert flag in capsys.readouterr().err
+
+
 def test_transformers_does_the_same_work(tiny):
     rows = [prompt[:1] for prompt in PROMPTS]
     assert peers.transformers(open_checkpoint(tiny.folder))(rows, 30) == peers.ours(tiny.decoder)(rows, 30)

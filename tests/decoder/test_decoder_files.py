@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def convert(model, folder, degree, dtype=torch.float32):
             parts = ()
         for shard, part in enumerate(parts):
             write(f"{name}.{shard}", part)
-    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers)):
+    for layer in (f"layers.{i}" for i in range(config.num_hidden_layers) if config.use_parallel_residual):
         both = state[f"{layer}.attention.dense.bias"] + state[f"{layer}.mlp.dense_4h_to_h.bias"]
         write(f"{layer}.mlp.attention.bias.sum", both / degree)
     (folder / "config.ini").write_text(
@@ -129,6 +130,112 @@ def test_damage_is_named(tiny, tmp_path, damage, words):
     damage(folder := shutil.copytree(tiny.folder, tmp_path / "model"))
     with pytest.raises(ValueError, match=words):
         Decoder.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("num_hidden_layers", [2, 4, 10**12, 0, "3", 3.5, True, None]),
+        ("num_attention_heads", [0, 5, -6]),
+        ("hidden_size", [96, "wide", 10**400]),
+        ("intermediate_size", [71, []]),
+        ("vocab_size", [52, -1]),
+        ("max_position_embeddings", [0, "long"]),
+        ("layer_norm_eps", [-1e-5, float("nan"), "small"]),
+        ("use_parallel_residual", ["false", None, 2]),
+        ("tie_word_embeddings", ["no"]),
+        ("attention_bias", [False, "yes"]),
+        ("bos_token_id", [-1, "0"]),
+        ("eos_token_id", [-1, "0", [0, 1.5]]),
+        ("hidden_act", ["mish", None, []]),
+        ("head_dim", [16]),
+        ("is_causal", [False]),
+        ("quantization_config", [{"bits": 4}]),
+        ("rotary_pct", [25, "all"]),
+        ("rotary_emb_base", [0]),
+        ("rope_theta", [500]),
+        ("rope_scaling", [{"type": "linear", "factor": 2}, {"factor": 2}, "linear"]),
+        ("rope_parameters", [{"rope_theta": -1}, {"partial_rotary_factor": 0.4}]),
+    ],
+)
+def test_a_wrong_value_in_config_json_is_named(tiny, tmp_path, key, values):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    for value in values:
+        edit_config(folder, **{key: value})
+        with pytest.raises(ValueError, match=rf"config\.json.*{key}"):
+            Decoder.from_pretrained(folder)
+
+
+def test_a_missing_or_repeated_key_in_config_json_is_named(tiny, tmp_path):
+    text = (tiny.folder / "config.json").read_text()
+    for new, words in ('"other"', "is missing"), ('"vocab_size": 9, "vocab_size"', "is given twice"):
+        (tmp_path / "config.json").write_text(text.replace('"vocab_size"', new))
+        with pytest.raises(ValueError, match=f"config.json, vocab_size {words}"):
+            Decoder.from_pretrained(tmp_path)
+
+
+def test_weights_that_the_config_does_not_explain_are_refused(tiny, tmp_path):
+    def load_with(name, size):
+        state = load_file(tiny.folder / "model.safetensors") | {name: torch.ones(size)}
+        save_file(state, tmp_path / "model.safetensors")
+        return Decoder.from_pretrained(tmp_path)
+
+    shutil.copy(tiny.folder / "config.json", tmp_path)
+    speeds = "gpt_neox.layers.0.attention.rotary_emb.inv_freq"
+    for name, words in ("embed_out.bias", "has embed_out.bias"), (speeds, "check num_attention_heads"):
+        with pytest.raises(ValueError, match=words):
+            load_with(name, 53)
+    for name in "v_head.weight", speeds:
+        assert torch.equal(load_with(name, 1).logits([[1, 2]]), tiny.decoder.logits([[1, 2]]))
+
+
+def edit_ini(folder, key, value):
+    """Give a key a new value, or with None remove it."""
+    path = folder / "config.ini"
+    rest = re.sub(rf"(?m)^{key} =.*\n", "", path.read_text())
+    path.write_text(rest if value is None else f"{rest}{key} = {value}\n")
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("num_layer", [2, 4, 10**12, -3, "three", "3.5", "", "3\nnum_layer = 3", None]),
+        ("head_num", [4, 0, None]),
+        ("size_per_head", [16, "on"]),
+        ("inter_size", [72, 71]),
+        ("vocab_size", [52]),
+        ("rotary_embedding", [3, 10, -2]),
+        ("start_id", [-1, 53]),
+        ("end_id", [53, None]),
+        ("use_gptj_residual", ["maybe", 2]),
+        ("weight_data_type", ["fp16", "int8", None]),
+        ("layernorm_eps", [1e-3]),
+        ("activation_type", ["relu"]),
+    ],
+)
+def test_a_wrong_value_in_config_ini_is_named(tiny, tmp_path, key, values):
+    folder = convert(tiny.model, tmp_path / "2-gpu", 2)
+    for value in values:
+        edit_ini(folder, key, value)
+        with pytest.raises(ValueError, match=rf"config\.ini.*{key}"):
+            Decoder.from_pretrained(folder)
+
+
+def test_the_wrong_residual_form_does_not_pass_in_silence(tiny, tmp_path):
+    folder = convert(tiny.model, tmp_path / "2-gpu", 2)
+    edit_ini(folder, "use_gptj_residual", 0)
+    with pytest.warns(UserWarning, match="use_gptj_residual is 0"):
+        Decoder.from_pretrained(folder)
+    edit_ini(folder, "use_gptj_residual", "True  ; a comment")
+    (folder / "model.layers.0.mlp.attention.bias.sum.bin").unlink()
+    with pytest.raises(ValueError, match="use_gptj_residual in config.ini calls for it"):
+        Decoder.from_pretrained(folder)
+
+
+def test_a_folder_that_states_no_context_still_has_a_limit(tiny, tmp_path):
+    decoder = Decoder.from_pretrained(convert(tiny.model, tmp_path / "1-gpu", 1))
+    with pytest.raises(ValueError, match="beyond the context of 65536"):
+        decoder.generate([[5]], 10**6)
 
 
 def test_damage_to_a_converted_folder_is_named(tiny, tmp_path):

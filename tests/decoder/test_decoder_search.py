@@ -27,6 +27,11 @@ ENDS = [0, 3, 12, 20, 33, 41, 50]  # many, so that beams end at different steps
         {"repetition_penalty": 0.6},
         {"eos_token_id": ENDS},
         {"eos_token_id": ENDS, "min_new_tokens": 6},
+        {  # an end token alone is not banned, but a longer word that ends in one is
+            "eos_token_id": ENDS,
+            "min_new_tokens": 2,
+            "bad_words_ids": [[end] for end in ENDS] + [[token, end] for token in range(20) for end in ENDS],
+        },
         {
             "bad_words_ids": [[token] for token in range(20, 45)]
             + [[a, b] for a in range(20) for b in range(1, 10)]
@@ -82,10 +87,10 @@ def test_a_stop_sequence_ends_its_row_and_stays(tiny):
 
 def test_token_zero_can_be_banned_and_so_can_too_many(tiny):
     others = [[token] for token in range(53) if token != 9]
-    assert tiny.decoder.generate([[5]], 3, bad_words_ids=others).tokens == [[[9, 9, 9]]]
+    assert tiny.decoder.generate([[5]], 3, bad_words_ids=others, eos_token_id=[]).tokens == [[[9, 9, 9]]]
     for options in {}, {"top_k": 5}, {"top_p": 0.5}, {"num_beams": 2}:
         with pytest.raises(ValueError, match="bans them all"):
-            tiny.decoder.generate([[5]], 3, bad_words_ids=[*others, [9]], **options)
+            tiny.decoder.generate([[5]], 3, bad_words_ids=[*others, [9]], eos_token_id=[], **options)
 
 
 @given(

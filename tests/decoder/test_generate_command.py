@@ -107,6 +107,14 @@ def test_under_torchrun_one_rank_prints(tiny):
         ("--ids 5 --max_batch_size 0", "from 1 up"),
         ("--sample_input_file nowhere.txt", "cannot read prompts from nowhere.txt"),
         ("--max_batch_size 5000 --beam_width 1024 --output_len 599", "KV cache would take"),
+        ("--max_batch_size 100 --beam_width 1024 --output_len 1", "beams in all"),
+        ("--max_batch_size 10000000000", "is at most 100,000"),
+        ("--ids 5 --tensor_para_size 10000000000", "ranks"),
+        ("--ids 5 6 53 --max_batch_size 2", "prompt 2 has the id 53"),
+        ("--ids 5,6,, 5,,6", "prompt 1 is '5,,6'"),
+        ("--ids 5 ,,", "prompt 1 is ',,'"),
+        pytest.param("--ids " + "5," * 601, "more than 600 ids", id="many ids"),
+        ("--sample_input_file=", "name a file"),
         ("--ckpt_path ../models/none/1-gpu", "is not a folder"),
     ],
 )
@@ -148,6 +156,15 @@ def test_prompt_files_read_the_same_however_they_were_saved(tmp_path, encoding, 
 def test_another_encoding_is_named_not_garbled(tmp_path, data, words):
     (path := tmp_path / "prompts.txt").write_bytes(data)
     with pytest.raises(ValueError, match=words):
+        read_prompts(str(path))
+
+
+def test_a_file_of_too_many_prompts_is_refused(tmp_path):
+    path = tmp_path / "prompts.txt"
+    path.write_text("a\n\n" * 100_000)
+    assert len(read_prompts(str(path))) == 100_000
+    path.write_text("a\n" * 100_001)
+    with pytest.raises(ValueError, match="more than 100,000 prompts"):
         read_prompts(str(path))
 
 
