@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +38,8 @@ def clip_grad_norm_(
     norms = [torch.zeros((), dtype=dtype, device=tensors[0].device if tensors else world.device())]
     for tensor in tensors:
         # Count each number once: of the ranks that hold copies of a block, only the first speaks up.
-        counts = _speaks_for_its_copies(tensor, mesh)
-        if tensor.grad is not None and tensor.numel() and (counts or is_dtensor(tensor)):
+        counts = _is_the_first_copy(tensor, mesh)
+        if tensor.grad is not None and (counts or is_dtensor(tensor)):
             norm = _norm(tensor.grad, norm_type, dtype)
             norms.append(norm if counts else torch.zeros_like(norm))
     own = torch.stack([norm.to(norms[0].device) for norm in norms]).double()
@@ -72,16 +73,12 @@ class GradScaler(torch.amp.GradScaler):
         return {anywhere.device: anywhere}
 
 
-def is_first_copy(layout: Layout, mesh: Mesh) -> bool:
-    """Of the ranks of this stage that hold the same block, are we the first?"""
-    split = layout.spec.axes if layout.mesh.size > 1 else ()
-    return mesh[tuple(dim for dim in peers(mesh).dims if dim not in split)].index == 0
-
-
-def _speaks_for_its_copies(parameter: Tensor, mesh: Mesh) -> bool:
+def _is_the_first_copy(parameter: Tensor, mesh: Mesh) -> bool:
     placement = placement_of(parameter)
-    on_a_later_stage = placement is not None and placement.holders is not None and placement.holders.index > 0
-    return is_first_copy(layout_of(parameter), mesh) and not on_a_later_stage
+    if placement is None:
+        return peers(mesh).index == 0
+    on_a_later_stage = placement.holders is not None and placement.holders.index > 0
+    return placement.copies_along(peers(mesh)).index == 0 and not on_a_later_stage
 
 
 def _mesh_of_list(parameters: Sequence[Tensor]) -> Mesh:
@@ -96,7 +93,20 @@ def _over_the_mesh(value: Tensor, everyone: Axis, op: str) -> Tensor:
 
 
 def _norm(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
-    if grad.is_sparse:
-        grad = grad.to_dense()
-    norm = torch.linalg.vector_norm(grad.abs() if grad.is_complex() else grad, norm_type, dtype=dtype)
-    return norm.full_tensor() if is_dtensor(norm) else norm  # FSDP has split it again
+    if is_dtensor(grad):
+        grad = _norms_of_the_pieces(grad, norm_type, dtype)
+    if not grad.numel():
+        return grad.new_zeros((), dtype=dtype)
+    grad = grad.to_dense()
+    return torch.linalg.vector_norm(grad.abs() if grad.is_complex() else grad, norm_type, dtype=dtype)
+
+
+def _norms_of_the_pieces(grad: Any, norm_type: float, dtype: torch.dtype) -> Tensor:
+    """FSDP has split this block again. The norm of its pieces' norms is its own."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    if any(placement.is_partial() for placement in grad.placements):
+        return grad.full_tensor()
+    placements = [placement if placement.is_replicate() else Shard(0) for placement in grad.placements]
+    own = _norm(grad.to_local(), norm_type, dtype).reshape(1)
+    return DTensor.from_local(own, grad.device_mesh, placements).full_tensor()

@@ -71,7 +71,7 @@ class Pipeline:
 
         # The counts ride with the loss: their mean square is their mean, squared, only if all are equal.
         everyone = mesh["dp"] if training else mesh["pp", "dp"]
-        count = sum(counts) if self._has_the_loss() else 0
+        count = sum(counts) if training or self._has_the_loss() else 0
         own = torch.tensor([sum(losses), count, count**2], dtype=torch.float64, device=self._device())
         total, count_sum, square_sum = comm.all_reduce(own, everyone).tolist()
         unequal = square_sum * mesh["dp"].size != count_sum**2

@@ -1,5 +1,7 @@
 """What a parameter carries: its layout, and from that, every sum that its gradient still owes."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -65,14 +67,13 @@ class Placement:
         trained = parameter.requires_grad
         parameter.requires_grad_()  # a frozen weight takes no hook, but may be thawed later
         if "finish" in new:
-            parameter.register_hook(self._finish)
+            parameter.register_hook(_finisher(weakref.ref(self)))
         if "announce" in new:
-            parameter.register_post_accumulate_grad_hook(self._announce)
+            parameter.register_post_accumulate_grad_hook(_announce)
         parameter.requires_grad_(trained)
         self._hooks |= new
 
-    @torch.utils.hooks.unserializable_hook
-    def _finish(self, grad: Tensor) -> Tensor:
+    def finish(self, grad: Tensor) -> Tensor:
         if self.shares:
             grad = comm.all_reduce(grad, self.copies_along(self.shares))
         # A block that all replicas use has received the sum of their gradients, and should have the mean.
@@ -82,17 +83,29 @@ class Placement:
     def _replicas_with_other_blocks(self) -> int:
         return self.replicas.size // self.copies_along(self.replicas).size if self.replicas else 1
 
-    def _announce(self, parameter: Tensor) -> None:
-        if self.owner is None:
-            raise ValueError(
-                "this is a copy of a part of a data-parallel model, so nothing averages its gradients. "
-                "Copy the whole model, or call parallelize(part, mesh)."
-            )
-        self.owner.gradient_arrived(parameter)
-
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to another tensor, which has no hooks and is in no model yet."""
         return vars(self) | {"owner": None, "_hooks": set()}
+
+
+# The garbage collector cannot see all that torch's hooks hold, so these must not hold the model.
+def _finisher(placement: weakref.ref[Placement]) -> Callable[[Tensor], Tensor]:
+    @torch.utils.hooks.unserializable_hook
+    def finish(grad: Tensor) -> Tensor:
+        alive = placement()
+        return alive.finish(grad) if alive else grad
+
+    return finish
+
+
+def _announce(parameter: Tensor) -> None:
+    placement = placement_of(parameter)
+    if placement is None or placement.owner is None:
+        raise ValueError(
+            "this is a copy of a part of a data-parallel model, so nothing averages its gradients. "
+            "Copy the whole model, or call parallelize(part, mesh)."
+        )
+    placement.owner.gradient_arrived(parameter)
 
 
 def placement_of(tensor: Tensor) -> Placement | None:
