@@ -199,7 +199,7 @@ def test_damage_is_refused_by_name_and_changes_nothing(tmp_path):
         (shards, data[:99], "rank-0.safetensors is damaged"),
         (manifest, text[:99], "checkpoint.json is damaged"),
         (manifest, text.replace(b'"extra": 7', b'"extra": 8'), "checkpoint.json is damaged"),
-        (manifest, text.replace(b'"version": 1', b'"version": 2'), "upgrade lablib"),
+        (manifest, text.replace(b'"version": 2', b'"version": 3'), "upgrade lablib"),
     ]:
         manifest.write_bytes(text), shards.write_bytes(data), path.write_bytes(content)
         with pytest.raises(ValueError, match=words):

@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-VERSION = 1
+from .files import checksum, flush
+
+VERSION = 2
 MANIFEST = "checkpoint.json"
+_DATA = r"shards-[0-9a-f]{32}"
+_IN_DATA = r"rank-\d+\.safetensors|checkpoint\.json|\.tmp\w{6}"  # the last is safetensors' own draft
 
 
 def new_name() -> str:
@@ -32,75 +35,139 @@ def write_shards(path: Path, tensors: dict[str, Tensor]) -> str:
     """Returns the file's checksum."""
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({key: t.detach().cpu().contiguous() for key, t in tensors.items()}, path)
-    _flush(path)
-    return _checksum(path)
+    flush(path)
+    return checksum(path)
 
 
 def commit(folder: Path, data: str, contents: dict[str, Any]) -> None:
     """Make the files in `folder / data` the checkpoint, and only then remove those of earlier saves."""
-    if unseen := set(contents["files"]) - set(os.listdir(folder / data)):
-        raise OSError(f"the first rank cannot see {min(unseen)}; use a folder that all hosts share")
+    unseen = [name for name in contents["files"] if not (folder / data / name).exists()]
+    if unseen:
+        raise OSError(f"the first rank cannot see {unseen[0]}; use a folder that all hosts share")
     draft = folder / data / MANIFEST
     contents = {"data": data, **contents}
     draft.write_text(json.dumps({"version": VERSION, "sha256": _digest(contents), "contents": contents}))
-    _flush(draft)
-    _flush(draft.parent)
+    flush(draft)
+    flush(draft.parent)
     os.replace(draft, folder / MANIFEST)
-    _flush(folder)
-    for old in folder.iterdir():
-        if re.fullmatch(r"shards-[0-9a-f]{32}", old.name) and old.name != data:
-            shutil.rmtree(old, ignore_errors=True)
+    flush(folder)
+    for old in _data_folders(folder):
+        if old.name != data:
+            _remove(old)
 
 
 def discard(folder: Path, data: str) -> None:
     """Remove the files of a save that failed, unless it got as far as its rename."""
     with suppress(OSError):
         if not (folder / MANIFEST).exists() or data.encode() not in (folder / MANIFEST).read_bytes():
-            shutil.rmtree(folder / data, ignore_errors=True)
+            _remove(folder / data)
+
+
+def _data_folders(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if re.fullmatch(_DATA, path.name) and not path.is_symlink()]
+
+
+def _remove(data: Path) -> None:
+    """Only the files that a save writes. If there are others, they and the folder stay."""
+    with suppress(OSError):
+        for path in data.iterdir():
+            if re.fullmatch(_IN_DATA, path.name):
+                path.unlink(missing_ok=True)
+        data.rmdir()
+
+
+def check_replaceable(folder: Path) -> None:
+    """A save may replace a manifest of ours, even a damaged one, but not a newer one or somebody else's file."""
+    path = folder / MANIFEST
+    if not path.exists():
+        return
+    text = path.read_bytes()
+    manifest = _parse(text)
+    _check_version(path, manifest)
+    if manifest is not None:
+        ours = re.search(f'"data": "{_DATA}"', json.dumps(manifest)) is not None
+    else:
+        ours = bool(_data_folders(folder))
+    if not ours:
+        raise ValueError(
+            f"{path} is not lablib's, and a save would replace it; move it, or save to another folder"
+        )
+    cut_short = b'{"version": '.startswith(text.strip(b"\0")[:12])
+    if manifest is None and not cut_short:  # probably ours, but nothing in it says so
+        shutil.copyfile(path, folder / f"{MANIFEST}.damaged-{checksum(path)[:8]}")
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _check_version(path: Path, manifest: object) -> None:
+    if not isinstance(manifest, dict) or not {"version", "contents"} <= manifest.keys():
+        return
+    if manifest["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"{path} has format version {manifest['version']}, and this lablib knows 1 to {VERSION}: "
+            "upgrade lablib, or use another folder"
+        )
+
+
+def require(folder: Path) -> None:
+    if not (folder / MANIFEST).is_file():
+        raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {MANIFEST}")
 
 
 class Archive:
-    """A checkpoint whose files have all been checked."""
+    """A checkpoint whose files have all been checked. They stay open, so a later save does not disturb it."""
 
     def __init__(self, folder: Path) -> None:
-        if not (path := folder / MANIFEST).is_file():
-            raise FileNotFoundError(f"there is no checkpoint in {folder}: it has no {MANIFEST}")
-        try:
-            manifest = json.loads(path.read_bytes())
-            version, whole = manifest["version"], manifest["sha256"] == _digest(manifest["contents"])
-        except (ValueError, KeyError, TypeError):
-            version, whole = VERSION, False
-        if version != VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this lablib reads {VERSION}: upgrade lablib"
-            )
-        if not whole:
-            raise ValueError(f"{path} is damaged; restore it from a copy")
-        self.contents, self._files = manifest["contents"], {}
-        for name, checksum in self.contents["files"].items():
+        require(folder)
+        self.folder = folder
+        path = folder / MANIFEST
+        manifest = _parse(path.read_bytes())
+        _check_version(path, manifest)
+        complete = isinstance(manifest, dict) and {"version", "sha256", "contents"} <= manifest.keys()
+        if not complete or manifest["sha256"] != _digest(manifest["contents"]):
+            raise ValueError(f"{path} is damaged, or is not lablib's; restore it from a copy")
+
+        self.version: int = manifest["version"]
+        self.contents: dict[str, Any] = {"values": {}, "by_rank": [], **manifest["contents"]}
+        self._files = {}
+        for name, expected in self.contents["files"].items():
             file = folder / Path(self.contents["data"]).name / Path(name).name
-            if not file.is_file() or _checksum(file) != checksum:
-                raise ValueError(
-                    f"{file} is {'damaged' if file.is_file() else 'missing'}; restore it from a copy"
-                )
+            if not file.is_file():
+                raise ValueError(f"{file} is missing; restore it from a copy")
+            if checksum(file) != expected:
+                raise ValueError(f"{file} is damaged; restore it from a copy")
             self._files[name] = safe_open(file, "pt")
 
-    def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self.contents["tensors"][key]["shape"])
+    def names(self, prefix: str) -> list[str]:
+        """What follows `prefix` in the keys of tensors and values."""
+        keys = itertools.chain(self.contents["tensors"], self.contents["values"])
+        return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
-    def read(self, key: str) -> Tensor:
-        """One whole tensor, put together from its blocks."""
-        whole = None
-        for file, stored_as, ranges in self.contents["tensors"][key]["blocks"]:
+    def shape(self, key: str) -> tuple[int, ...] | None:
+        """None if it is no tensor."""
+        entry = self.contents["tensors"].get(key)
+        return tuple(entry["shape"]) if entry else None
+
+    def dtype(self, key: str) -> torch.dtype:
+        file, stored_as, _ = self.contents["tensors"][key]["blocks"][0]
+        return self._files[file].get_tensor(stored_as).dtype
+
+    def read(self, key: str) -> Any:
+        """A JSON value, or one whole tensor, put together from its blocks."""
+        if key in self.contents["values"]:
+            return self.contents["values"][key]
+        entry = self.contents["tensors"][key]
+        whole = torch.empty(entry["shape"], dtype=self.dtype(key), device="cpu")
+        for file, stored_as, ranges in entry["blocks"]:
             block = self._files[file].get_tensor(stored_as)
-            whole = block.new_empty(self.shape(key)) if whole is None else whole
             for pieces in itertools.product(*map(_slices, ranges)):
                 whole[tuple(there for there, _ in pieces)] = block[tuple(here for _, here in pieces)]
-        return torch.as_tensor(whole)
-
-    def read_all(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        keys = (key for key in self.contents["tensors"] if key.startswith(prefix))
-        return ((key.removeprefix(prefix), self.read(key)) for key in keys)
+        return whole
 
     def same(self, key: str, other: str) -> bool:
         entries = self.contents["tensors"]
@@ -113,18 +180,5 @@ def _slices(ranges: list[list[int]]) -> list[tuple[slice, slice]]:
     return [(slice(start, stop), slice(at, at + stop - start)) for (start, stop), at in zip(ranges, offsets)]
 
 
-def _digest(contents: Any) -> str:
+def _digest(contents: object) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

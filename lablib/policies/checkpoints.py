@@ -1,184 +1,184 @@
-"""Save a sharded run, resume it on any mesh, and export it for plain transformers. Every rank makes each call."""
+"""Save a sharded run, and resume it on any mesh. Every rank makes each call."""
 
 import json
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
+from .. import comm
 from ..comm import Axis, Mesh
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import all_ranks
-from ..layers.clipping import is_first_copy
-from ..layers.record import mesh_of
-from ..pipeline.stages import Stages
-from ..sharding.layout import Layout
-from ..sharding.placement import layout_of, whole_layout
+from ..layers.gradients import mesh_of
+from ..sharding.parameters import layout_of
 from ..sharding.randomness import RandomStream
-from . import archive
-from .state import full_state_dict, unwrapped
+from . import archive, fit, optimizer_settings, optimizer_state, writer
+from .copies import Entry, check_copies, first_copies
+from .export import export_pretrained as export_pretrained
+from .files import locked
+from .state import (
+    check_storable,
+    local_state,
+    model_entries,
+    names_of,
+    ties_across_stages,
+    unwrapped,
+    without_wrappers,
+)
+from .together import together
+
+
+class Report(TypedDict):
+    """What a rank adds to the manifest, besides its blocks."""
+
+    extra: object
+    streams: dict[str, list[object]]
+    grouping: optimizer_settings.Grouping | None
 
 
 def save_checkpoint(
-    folder: str | Path, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, extra: Any = None
+    folder: str | Path, model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
 ) -> None:
     """Each rank writes its own blocks. `extra` is any JSON value, such as the step; `load_checkpoint` returns it."""
-    folder, mesh, inner = Path(folder), mesh_of(model), unwrapped(model)
+    model = without_wrappers(model)
+    mesh = mesh_of(model)
     everyone = all_ranks(mesh)
-    contents = _plain({"extra": extra, **_describe(optimizer), "files": {}, "tensors": {}, "streams": {}})
-    file, data = f"rank-{everyone.index}.safetensors", all_gather_json(archive.new_name(), everyone)[0]
-
-    tensors, entries, stored_as = {}, {}, dict[int, str]()
-    for key, tensor, layout in _state(inner, optimizer):
-        if is_first_copy(layout, mesh):  # of the ranks that hold a block, one writes it
-            tensors[stored_as.setdefault(id(tensor), key)] = tensor  # and a tied weight only once
-            ranges = [[[r.start, r.stop] for r in dim] for dim in layout.ranges()]
-            entries[key] = {"shape": layout.shape, "blocks": [[file, stored_as[id(tensor)], ranges]]}
-    streams = {name: stream.state for name, stream in _streams(inner).items()}
-
-    try:
-        sums = _together(everyone, folder, lambda: archive.write_shards(folder / data / file, tensors))
-        reports = all_gather_json([file, entries, streams], everyone)
-        for checksum, (their_file, their_entries, their_streams) in zip(sums, reports):
-            contents["files"][their_file] = checksum
-            contents["streams"] = their_streams | contents["streams"]
-            for key, entry in their_entries.items():
-                contents["tensors"].setdefault(key, {**entry, "blocks": []})["blocks"] += entry["blocks"]
-        _together(
-            everyone, folder, lambda: None if everyone.index else archive.commit(folder, data, contents)
-        )
-    except OSError:
-        archive.discard(folder, data)  # or a full disk would stay full
-        raise
+    with together(everyone):
+        folder = Path(folder)
+        entries, report = _collect(model, optimizer, extra, mesh)
+    contents = _merge(all_gather_json(report, everyone), mesh)
+    chosen = first_copies(check_copies(entries, everyone))
+    writer.write(folder, entries, chosen, contents, everyone)
 
 
-@torch.no_grad()
-def load_checkpoint(
-    folder: str | Path, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
-) -> Any:
-    """Fill a sharded (or whole) model and its optimiser. Everything is checked before anything is changed."""
-    saved, inner = archive.Archive(Path(folder)), unwrapped(model)
-    state = inner.state_dict(keep_vars=True)
-    names = {tensor: name for name, tensor in state.items()}  # one name for each tied weight
-    problem = _misfit(saved, state, names, isinstance(model, Stages)) or _other_optimizer(saved, optimizer)
-    if problem:
-        raise ValueError(f"{folder} {problem}")
-
-    for tensor, name in names.items():
-        tensor.copy_(layout_of(tensor).shard(saved.read(f"model/{name}")))
-    for name, stream in _streams(inner).items():
-        stream.state = saved.contents["streams"].get(name, stream.state)
-    if optimizer:
-        new = optimizer.state_dict()
-        for group, own, theirs in zip(new["param_groups"], optimizer.param_groups, saved.contents["groups"]):
-            group |= {key: tuple(v) if isinstance(v, list) else v for key, v in theirs.items()}
-            for number, parameter in zip(group["params"], own["params"]):
-                wholes = saved.read_all(f"optimizer/{names.get(parameter)}/")
-                new["state"][number] = {k: layout_of(parameter).shard(t) if t.ndim else t for k, t in wholes}
-        optimizer.load_state_dict(new)
-    return saved.contents["extra"]
+def _collect(
+    model: nn.Module, optimizer: Optimizer | None, extra: object, mesh: Mesh
+) -> tuple[list[Entry], Report]:
+    entries = model_entries(model)
+    streams = {name: stream.state for name, stream in _streams(unwrapped(model)).items()}
+    report = Report(extra=_plain(extra), streams=streams, grouping=None)
+    if optimizer is not None:
+        optimizer_state.check_optimizer(optimizer)
+        names = names_of({entry.key.removeprefix("model/"): entry.value for entry in entries})
+        for parameter, name in optimizer_state.outside_names(optimizer, names, mesh).items():
+            names[parameter] = [name]
+            entries.append(Entry(f"outside/{name}", parameter, layout_of(parameter)))
+        entries += optimizer_state.state_entries(optimizer, names, ties_across_stages(model))
+        report["grouping"] = optimizer_settings.describe(optimizer, names, mesh["pp"].index)
+    check_storable(entries)
+    return entries, report
 
 
-def export_pretrained(folder: str | Path, model: nn.Module) -> None:
-    """Write a folder that transformers' `from_pretrained` loads. Each rank holds the whole model while it runs."""
-    folder, mesh, inner = Path(folder), mesh_of(model), unwrapped(model)
-    if not hasattr(inner, "save_pretrained"):
-        raise TypeError(
-            f"a {type(inner).__name__} is not a transformers model; save its full_state_dict instead"
-        )
-    everyone, state = all_ranks(mesh), full_state_dict(model)
-
-    def write() -> None:
-        with torch.device("meta"):
-            whole = type(inner)(inner.config)
-        whole.generation_config = getattr(inner, "generation_config", None)
-        for name, twin in (whole._tied_weights_keys or {}).items():
-            if torch.equal(state[name], state[twin]):  # stages hold separate copies of a tied weight
-                state[name] = state[twin]
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
-            whole.to(next(iter(state.values())).dtype).save_pretrained(draft, state_dict=state)
-            for file in Path(draft).iterdir():
-                os.replace(file, folder / file.name)
-
-    _together(everyone, folder, lambda: None if everyone.index else write())
-
-
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[str, Tensor, Layout]]:
-    """An optimiser's moments are laid out as their weight is. Its counters are whole."""
-    for name, weight in model.state_dict(keep_vars=True).items():
-        yield f"model/{name}", weight, layout_of(weight)
-        for key, value in (optimizer.state.get(weight, {}) if optimizer else {}).items():
-            if not isinstance(value, Tensor) or value.shape not in ((), weight.shape):
-                kind = type(optimizer).__name__
-                raise ValueError(f"{kind}'s {key!r} is not one number per weight, so cannot be resharded")
-            layout = layout_of(weight) if value.shape == weight.shape else whole_layout(value, Mesh())
-            yield f"optimizer/{name}/{key}", value, layout
-
-
-def _describe(optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
-    if optimizer is None:
-        return {"optimizer": None, "groups": None}
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"the third argument is an optimiser, not {optimizer!r}; pass other values as extra=")
-    groups = [
-        {k: v.item() if isinstance(v, Tensor) else v for k, v in group.items() if not k.startswith("param")}
-        for group in optimizer.param_groups
-    ]
-    return {"optimizer": type(optimizer).__name__, "groups": groups}
-
-
-def _plain(contents: dict[str, Any]) -> dict[str, Any]:
+def _plain(extra: object) -> object:
     """As it will be read back."""
     try:
-        return json.loads(json.dumps(contents))
+        return json.loads(json.dumps(extra))
     except TypeError as error:
         raise TypeError(f"extra must be plain JSON (numbers, strings, lists, dicts): {error}") from None
 
 
-def _misfit(
-    saved: archive.Archive, state: dict[str, Tensor], names: dict[Tensor, str], part: bool
-) -> str | None:
-    keys = {key.removeprefix("model/") for key in saved.contents["tensors"] if key.startswith("model/")}
-    for name, tensor in state.items():
-        if name not in keys or saved.shape(f"model/{name}") != layout_of(tensor).shape:
-            return f"has no {name} of shape {layout_of(tensor).shape}; it is another model's checkpoint"
-    if not part and (unused := keys - set(state)):
-        return f"holds {min(unused)}, which this model lacks; it is another model's checkpoint"
-    for name, tensor in state.items():
-        if not saved.same(f"model/{name}", f"model/{names[tensor]}"):
-            return (
-                f"has different {name} and {names[tensor]}, which this model ties; make it with load_sharded"
-            )
-    return None
+def _merge(reports: Sequence[Report], mesh: Mesh) -> dict[str, Any]:
+    """The first rank's `extra` and streams, and for each rank, those of its own that differ."""
+    extra = next((report["extra"] for report in reports if report["extra"] is not None), None)
+    streams = {name: state for report in reversed(reports) for name, state in report["streams"].items()}
+    by_rank = []
+    for report in reports:
+        own_extra = None if report["extra"] == extra else report["extra"]
+        own_streams = {name: state for name, state in report["streams"].items() if state != streams[name]}
+        by_rank.append({"extra": own_extra, "streams": own_streams})
+    groupings = [report["grouping"] for report in reports if report["grouping"]]
+    return {
+        "extra": extra,
+        "streams": streams,
+        "mesh": _describe_mesh(mesh),
+        "by_rank": by_rank,
+        "optimizers": optimizer_settings.merge(groupings),
+    }
 
 
-def _other_optimizer(saved: archive.Archive, optimizer: torch.optim.Optimizer | None) -> str | None:
-    ours, groups = _describe(optimizer), saved.contents["groups"] or ()
-    kind = saved.contents.get("optimizer", ours["optimizer"])
-    if optimizer is None or (kind, len(groups)) == (ours["optimizer"], len(ours["groups"])):
-        return None
-    theirs = f"the state of {kind} with {len(groups)} parameter group(s)" if groups else "no optimiser"
-    return (
-        f"holds {theirs}, so it cannot fill this {ours['optimizer']}; leave that out to load only the weights"
-    )
+def _describe_mesh(mesh: Mesh) -> list[object]:
+    return [[name, size] for name, size in zip(mesh.names or range(mesh.ndim), mesh.shape) if size > 1]
 
 
-def _together(everyone: Axis, folder: Path, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result. If one fails, all raise, so that none goes on as if it had saved."""
-    try:
-        result, problem = work(), None
-    except (OSError, SafetensorError) as error:
-        result, problem = None, f"could not write to {folder}: {error}. An earlier save there is still whole."
-    results, problems = zip(*all_gather_json([result, problem], everyone))
-    if any(problems):
-        raise OSError(next(filter(None, problems)))
-    return list(results)
+@torch.no_grad()
+def load_checkpoint(folder: str | Path, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Fill a sharded (or whole) model and its optimiser. Everything is checked before anything is changed."""
+    bare = without_wrappers(model)
+    mesh = mesh_of(bare)
+    everyone = all_ranks(mesh)
+    saved = _open(Path(folder), everyone)
+    with together(everyone):
+        inner = unwrapped(bare)
+        if saved.version == 1 and bare is not model and set(model.state_dict()) <= set(saved.names("model/")):
+            inner = model  # format 1 kept the wrappers' prefixes
+        state = local_state(inner)
+        names = names_of(state)
+        outside = {}
+        grouping = None
+        if optimizer is not None:
+            optimizer_state.check_optimizer(optimizer)
+            outside = optimizer_state.outside_names(optimizer, names, mesh)
+            names |= {parameter: [name] for parameter, name in outside.items()}
+            grouping = optimizer_settings.describe(optimizer, names, mesh["pp"].index)
+    fit.check(saved, state, ties_across_stages(bare), outside, grouping, everyone)
+    settings = optimizer_settings.recall(saved, grouping, everyone)
+    own = _own_values(saved, mesh)
+
+    _fill(inner, state, saved)
+    for parameter, name in outside.items():
+        if saved.shape(f"outside/{name}") is not None:
+            parameter.copy_(layout_of(parameter).shard(saved.read(f"outside/{name}")))
+    streams = saved.contents["streams"] | own["streams"]
+    for name, stream in _streams(inner).items():
+        stream.state = streams.get(name, stream.state)
+    if optimizer is not None:
+        optimizer_state.restore(optimizer, saved, names, optimizer_settings.typed_like(optimizer, settings))
+    return saved.contents["extra"] if own["extra"] is None else own["extra"]
+
+
+def _open(folder: Path, everyone: Axis) -> archive.Archive:
+    """All ranks hold the lock at once, so no save comes between them."""
+    comm.barrier(everyone)
+    with ExitStack() as lock, together(everyone):
+        archive.require(folder)
+        lock.enter_context(locked(folder, shared=True))
+        saved = archive.Archive(folder)
+    if len(set(all_gather_json(saved.contents["data"], everyone))) > 1:
+        raise ValueError(
+            f"the ranks see different checkpoints in {folder}; use a folder that all hosts share"
+        )
+    return saved
+
+
+def _own_values(saved: archive.Archive, mesh: Mesh) -> dict[str, Any]:
+    """The `extra` and the streams that were this rank's alone. On another mesh, it is another rank."""
+    by_rank = saved.contents["by_rank"]
+    if saved.contents.get("mesh") == _describe_mesh(mesh):
+        return by_rank[all_ranks(mesh).index]
+    if any(own["extra"] is not None for own in by_rank):
+        warnings.warn(
+            "the ranks of another mesh saved different values of extra; this is the first's", stacklevel=4
+        )
+    return {"extra": None, "streams": {}}
+
+
+def _fill(model: nn.Module, state: dict[str, object], saved: archive.Archive) -> None:
+    """Weights and buffers one at a time, to spare memory. What `state_dict` computed goes back through torch."""
+    names = names_of(state)
+    filled = set()
+    for tensor in *model.parameters(), *model.buffers():
+        if tensor in names:
+            tensor.copy_(layout_of(tensor).shard(saved.read(f"model/{names[tensor][0]}")))
+            filled.update(names[tensor])
+    computed = {name: saved.read(f"model/{name}") for name in state if name not in filled}
+    if computed:
+        model.load_state_dict(computed, strict=False)
 
 
 def _streams(model: nn.Module) -> dict[str, RandomStream]:

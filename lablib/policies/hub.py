@@ -8,6 +8,38 @@ from typing import Any
 
 AGAIN = "Download or convert the model again."
 SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json"]
+VOCABULARIES = [
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+]
+TOKENIZER = [
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "bpe.codes",
+    "source.spm",
+    "target.spm",
+    "target_vocab.json",
+    "entity_vocab.json",
+    "vocab-src.json",
+    "vocab-tgt.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def is_hub_name(name_or_folder: str | Path) -> bool:
+    could_be = isinstance(name_or_folder, str) and not name_or_folder.startswith((".", "/", "~"))
+    return could_be and not Path(name_or_folder).is_dir()
 
 
 def cached_or_download(name: str, patterns: list[str], complete: Callable[[Path], bool]) -> Path:

@@ -1,5 +1,7 @@
 """Load a pretrained model straight into shards: build it with no weights, split that, and read only our blocks."""
 
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,16 +12,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..comm import Mesh, world
-from ..layers.record import Record
 from ..pipeline.schedule import Schedule
-from ..sharding.parameters import set_data
-from ..sharding.placement import layout_of
-from .engine import check_mesh, split_over_tp
-from .hub import SAFETENSORS, cached_or_download, weight_files
+from ..sharding.parameters import layout_of
+from .engine import average_over_dp, check_mesh, split_over_tp
+from .files import locked
+from .hub import SAFETENSORS, TOKENIZER, cached_or_download, is_hub_name, read_json, weight_files
 from .rules import Rule
 from .stages import split_stages
+from .state import names_of
 
-_FILES = ["config.json", "generation_config.json", *SAFETENSORS]
+_FILES = ["config.json", "generation_config.json", *SAFETENSORS, *TOKENIZER]
 _OLD_NAMES = {
     "lm_head.weight": "embed_out.weight",
     "LayerNorm.weight": "LayerNorm.gamma",
@@ -47,11 +49,19 @@ def load_sharded(
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is a floating-point torch.dtype, such as torch.bfloat16; got {dtype!r}")
     folder = _folder(name_or_folder)
-    model = _without_weights(folder, model_class)
     with ExitStack() as files:
-        stored = _open(folder, files)
+        with locked(folder, shared=True):  # an export may be replacing the files
+            model = _without_weights(folder, model_class, dtype)
+            stored = _open(folder, files)
+        origin = name_or_folder if is_hub_name(name_or_folder) else folder.resolve()
+        model.name_or_path = str(origin)  # where export_pretrained finds the tokenizer
+        model.config.name_or_path = model.name_or_path
         keys = _find_keys(model, stored)
-        if staged := mesh["pp"].size > 1 or schedule is not None or sizes is not None:
+        dtypes = _dtypes(model, dtype)
+        _load_buffers(model, stored, dtypes)
+
+        staged = mesh["pp"].size > 1 or schedule is not None or sizes is not None
+        if staged:
             stages = split_stages(
                 model, mesh, schedule=schedule, sizes=sizes, policy=policy, gather_logits=gather_logits
             )
@@ -59,45 +69,91 @@ def load_sharded(
             split_over_tp(model, mesh, policy, gather_logits)
         for name, parameter in model.named_parameters():
             whole = stored[keys[name]].get_tensor(keys[name])  # mapped, not read
-            set_data(
-                parameter, layout_of(parameter).shard(whole).to(world.device(), _dtype(model, name, dtype))
-            )
+            _fill(parameter, layout_of(parameter).shard(whole).to(world.device(), dtypes[name]))
     model.to(world.device())  # the buffers
-    if staged:
-        return stages
-    Record(model, mesh)
-    return model
+    return stages if staged else average_over_dp(model, mesh)
 
 
-def _without_weights(folder: Path, model_class: Any) -> Any:
+def _without_weights(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"the weights in {folder} are quantised; load the model that they were made from")
     model_class = model_class or getattr(transformers, (config.architectures or [""])[0], None)
     if model_class is None:
         raise ValueError(f"the config in {folder} names no class of transformers; pass model_class=")
-    build = getattr(model_class, "from_config", model_class)  # the Auto classes have no constructor
     with nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # buffers keep their values
-        model = build(config).eval()
+        if hasattr(model_class, "from_config"):  # an Auto class
+            model = model_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        else:
+            model = model_class._from_config(config, dtype=dtype)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    return model
+    elif model.can_generate():  # older models keep those settings in their config
+        settings = read_json(folder / "config.json")
+        model.generation_config = transformers.GenerationConfig.from_model_config(settings)
+    return model.eval()
 
 
-def _dtype(model: Any, name: str, wanted: torch.dtype) -> torch.dtype:
-    """The output of T5's `wo` would overflow float16."""
-    too_narrow = wanted == torch.float16 and set(model._keep_in_fp32_modules or ()) & set(name.split("."))
-    return torch.float32 if too_narrow else wanted
+def _load_buffers(model: Any, stored: dict[str, Any], dtypes: dict[str, torch.dtype]) -> None:
+    """All that is saved and is no parameter. It is small, and whole on every rank."""
+    state = model.state_dict(keep_vars=True)
+    for name in state:
+        key = _key_of(name, model, stored)
+        if key and name.endswith("_extra_state"):
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(stored[key].get_tensor(key).clone())
+
+    names = names_of(state)
+    optional = model._keys_to_ignore_on_load_missing or ()
+    missing = []
+    for buffer in (buffer for buffer in model.buffers() if buffer in names):
+        name = names[buffer][0]
+        key = _first_key(names[buffer], model, stored)
+        if key:
+            _check_shape(key, stored, buffer)
+            buffer.data = stored[key].get_tensor(key).to(buffer.device, dtypes[name], copy=True)
+        elif not any(re.search(pattern, name) for pattern in optional):
+            missing.append(name)
+    if missing:
+        warnings.warn(
+            f"the checkpoint lacks {len(missing)} buffer(s), such as {missing[0]}; they keep their initial values",
+            stacklevel=3,
+        )
 
 
-def _to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
-    return parameter if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
+def _fill(parameter: Tensor, block: Tensor) -> None:
+    """In place, because modules, ties and stages all hold this very object. Its layout stays with it."""
+    filled = nn.Parameter(block, parameter.requires_grad)
+    vars(filled).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, filled)
+
+
+def _dtypes(model: Any, wanted: torch.dtype) -> dict[str, torch.dtype]:
+    """Each tensor's own, unless the model keeps it in float32: the output of T5's `wo` would overflow float16."""
+    wide: list[str] = []
+    if wanted == torch.float16:
+        wide += model._keep_in_fp32_modules or ()
+    if wanted in (torch.float16, torch.bfloat16):
+        wide += model._keep_in_fp32_modules_strict or ()
+    dtypes: dict[str, torch.dtype] = {}
+    for tensor, names in names_of(model.state_dict(keep_vars=True)).items():
+        kept = tensor.is_floating_point() and any(
+            re.search(part.replace("*", ".*"), names[0]) for part in wide
+        )
+        dtypes |= dict.fromkeys(names, torch.float32 if kept else tensor.dtype)
+    return dtypes
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+    if parameter is None or parameter.is_meta:
+        return parameter
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _folder(name_or_folder: str | Path) -> Path:
     folder = Path(name_or_folder).expanduser()
-    is_name = isinstance(name_or_folder, str) and not name_or_folder.startswith((".", "/", "~"))
-    if is_name and not folder.is_dir():
+    if is_hub_name(name_or_folder):
         folder = cached_or_download(str(name_or_folder), _FILES, _is_complete)
     if not (folder / "config.json").is_file():
         advice = "for a run saved by save_checkpoint, use load_checkpoint"
@@ -124,29 +180,37 @@ def _open(folder: Path, files: ExitStack) -> dict[str, Any]:
 
 def _find_keys(model: Any, stored: dict[str, Any]) -> dict[str, str]:
     """The stored key of each parameter. The files, not the config, decide which weights are tied."""
-    prefix, aliases = f"{model.base_model_prefix}.", dict[Tensor, list[str]]()
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(parameter, []).append(name)
-
-    def key_of(name: str) -> str | None:
-        older = [name.removesuffix(new) + old for new, old in _OLD_NAMES.items() if name.endswith(new)]
-        forms = [key for form in (name, *older) for key in (form, form.removeprefix(prefix), prefix + form)]
-        return next((key for key in forms if key in stored), None)
-
     keys = {}
-    for parameter, names in aliases.items():
-        if (first := next(filter(None, map(key_of, names)), None)) is None:
+    for parameter, names in names_of(dict(model.named_parameters(remove_duplicate=False))).items():
+        first = _first_key(names, model, stored)
+        if first is None:
             raise ValueError(
                 f"the checkpoint has no {names[0]}; is {type(model).__name__} the right model_class?"
             )
-        if (shape := tuple(stored[first].get_slice(first).get_shape())) != parameter.shape:
-            raise ValueError(
-                f"{first} is stored as {shape}, but config.json makes it {tuple(parameter.shape)}"
-            )
+        _check_shape(first, stored, parameter)
         for name in names:
-            key = key_of(name) or first
+            key = _key_of(name, model, stored) or first
             if key != first and not torch.equal(stored[key].get_tensor(key), stored[first].get_tensor(first)):
                 owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
+                untied = nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
+                setattr(model.get_submodule(owner), attribute, untied)
             keys[name] = key
     return keys
+
+
+def _key_of(name: str, model: Any, stored: dict[str, Any]) -> str | None:
+    prefix = f"{model.base_model_prefix}."
+    older = [name.removesuffix(new) + old for new, old in _OLD_NAMES.items() if name.endswith(new)]
+    forms = [key for form in (name, *older) for key in (form, form.removeprefix(prefix), prefix + form)]
+    return next((key for key in forms if key in stored), None)
+
+
+def _first_key(names: list[str], model: Any, stored: dict[str, Any]) -> str | None:
+    keys = (_key_of(name, model, stored) for name in names)
+    return next(filter(None, keys), None)
+
+
+def _check_shape(key: str, stored: dict[str, Any], tensor: Tensor) -> None:
+    shape = tuple(stored[key].get_slice(key).get_shape())
+    if shape != tensor.shape:
+        raise ValueError(f"{key} is stored as {shape}, but config.json makes it {tuple(tensor.shape)}")
