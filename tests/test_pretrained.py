@@ -13,7 +13,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoTokenizer, GPTNeoXForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    GPTJConfig,
+    GPTJForCausalLM,
+    GPTNeoXForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 from lablib import Mesh, export_pretrained, full_state_dict, load_sharded, rank
 
@@ -73,6 +79,14 @@ def test_buffers_frozen_weights_and_dtypes_are_as_from_pretrained_makes_them(two
     save_file({key: tensor.clone() for key, tensor in stored.items()}, tmp_path / "model.safetensors")
     with pytest.warns(UserWarning, match="lacks 1 buffer"):
         assert not load_sharded(tmp_path, Mesh(), model_class=Odd).gpt_neox.layers[1].mean.any()
+
+
+def test_a_table_that_is_not_saved_keeps_its_precision(tmp_path):
+    model = GPTJForCausalLM(GPTJConfig(vocab_size=9, n_embd=8, n_layer=1, n_head=2, rotary_dim=4))
+    model.save_pretrained(tmp_path)
+    loaded = load_sharded(tmp_path, Mesh(), dtype=torch.float16)
+    expected = GPTJForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    assert_close(dict(loaded.named_buffers()), dict(expected.named_buffers()))
 
 
 def test_what_an_older_or_a_quantised_config_says_is_heeded(tmp_path):

@@ -95,7 +95,8 @@ def test_copies_that_differ_are_refused_on_every_rank(two, tmp_path, axis):
     def run():
         model = mlp(Mesh(**{axis: 2}))
         optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-        momentum = optimizer.state[model[2].bias]["momentum_buffer"] = torch.zeros(4).double()
+        momentum = torch.zeros(4).double()
+        optimizer.state[model[2].bias]["momentum_buffer"] = momentum
         save_checkpoint(tmp_path, model, optimizer, extra=1)
         drifting = {"model/2.weight": model[2].weight.data, "optimizer/2.bias/momentum_buffer": momentum}
         if axis == "tp":

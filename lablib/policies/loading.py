@@ -76,6 +76,7 @@ def load_sharded(
 
 def _without_weights(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
     import transformers
+    from transformers.initialization import no_init_weights
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
@@ -83,11 +84,13 @@ def _without_weights(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
     model_class = model_class or getattr(transformers, (config.architectures or [""])[0], None)
     if model_class is None:
         raise ValueError(f"the config in {folder} names no class of transformers; pass model_class=")
-    with nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # buffers keep their values
+    only_buffers = nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+    with only_buffers, no_init_weights():
         if hasattr(model_class, "from_config"):  # an Auto class
             model = model_class.from_config(config, dtype=dtype, trust_remote_code=False)
         else:
             model = model_class._from_config(config, dtype=dtype)
+    model.init_weights()  # only now, or tables such as GPT-J's rotary one would be computed in `dtype`
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     elif model.can_generate():  # older models keep those settings in their config
