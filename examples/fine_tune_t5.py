@@ -55,10 +55,11 @@ def main(argv: list[str] | None = None) -> None:
         say(f"resumed after step {done}")
 
     for step in range(done + 1, args.steps + 1):
-        sources, targets = zip(*examples(step, 8 * args.dp)[mesh["dp"].index :: args.dp])
+        sources, targets = zip(*examples(step, 8 * args.dp))
         batch = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
-        loss = model(**batch.to(lablib.device())).loss
+        part = lablib.shard_batch(batch.to(lablib.device()), mesh)  # its loss is weighted by its real tokens
+        loss = model(**part).loss
         loss.backward()
         lablib.clip_grad_norm_(model, 1.0)
         optimizer.step()
@@ -69,8 +70,6 @@ def main(argv: list[str] | None = None) -> None:
             say(f"saved step {step}")
 
     lablib.export_pretrained(args.folder / "export", model)
-    if lablib.rank() == 0:
-        tokenizer.save_pretrained(args.folder / "export")
     say(f"exported to {args.folder / 'export'}")
 
 

@@ -53,17 +53,14 @@ POLICY = Policy({
 def main() -> None:
     torch.manual_seed(0)  # the same model and data on every rank; float64, so that a difference is a bug
     mesh, whole = lablib.Mesh(tp=lablib.world_size()), LanguageModel().to(lablib.device(), torch.float64)
-    ids, targets = torch.randint(VOCABULARY, (2, 4, 16)).to(lablib.device())
+    ids = torch.randint(VOCABULARY, (4, 16)).to(lablib.device())
 
     lablib.register_policy(LanguageModel, POLICY)
     split = lablib.parallelize(copy.deepcopy(whole), mesh)
 
-    logits = [model(ids) for model in (split, whole)]
-    torch.testing.assert_close(*logits)
-    for each in logits:
-        F.cross_entropy(each.mT, targets).backward()
-    for mine, theirs in zip(split.parameters(), whole.parameters(), strict=True):
-        torch.testing.assert_close(mine.grad, lablib.layout_of(mine).shard(theirs.grad))
+    found = lablib.verify(split, whole, ids)
+    if not found.passed:
+        raise SystemExit(f"The split model is not the whole one:\n{found}")
     if lablib.rank() == 0:
         print(POLICY.preview(whole, mesh), "The logits and every gradient match the whole model's.", sep="\n")
 

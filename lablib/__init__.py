@@ -25,8 +25,9 @@ from .planner.deployment import Deployment, plan_decoding, plan_training
 from .planner.hardware import HARDWARE, Hardware
 from .planner.memory import estimate_memory
 from .policies import rules
-from .policies.checkpoints import export_pretrained, load_checkpoint, save_checkpoint
+from .policies.checkpoints import load_checkpoint, save_checkpoint
 from .policies.engine import parallelize
+from .policies.export import export_pretrained
 from .policies.loading import load_sharded
 from .policies.masks import T5Masks
 from .policies.policy import Policy, policy_for, register_policy

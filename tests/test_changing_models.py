@@ -342,11 +342,16 @@ def test_sequence_parallelism_sums_what_is_there_now_and_only_copies(two):
     two.run(run)
 
 
-def test_a_tied_weight_that_is_frozen_on_one_stage_is_refused(two):
+def test_a_tied_weight_that_is_frozen_or_replaced_on_one_stage_is_refused(two):
     def run():
         stages = split_stages(tiny_neox(tie_word_embeddings=True), Mesh(pp=2))
         stages.model.gpt_neox.embed_in.requires_grad_(False)
         with pytest.raises(ValueError, match="frozen on only some"):
+            Pipeline(stages, Schedule.gpipe(2, 1), lambda y, _: y.sum()).step(torch.ones(1, 3).long())
+        stages.requires_grad_().load_state_dict(
+            {k: t + rank() for k, t in stages.state_dict().items()}, assign=True
+        )
+        with pytest.raises(ValueError, match="replaced by different values"):
             Pipeline(stages, Schedule.gpipe(2, 1), lambda y, _: y.sum()).step(torch.ones(1, 3).long())
 
     two.run(run)

@@ -125,9 +125,7 @@ def test_copies_on_two_stages_must_agree(two, tmp_path):
     def stages_that_tie():
         model = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
         model[1].weight = model[0].weight
-        stages = split_stages(model, Mesh(pp=2))
-        stages.tied = {"0.weight": model[rank()].weight}
-        return stages
+        return split_stages(model, Mesh(pp=2))
 
     def run():
         stages = stages_that_tie()

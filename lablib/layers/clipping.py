@@ -11,8 +11,7 @@ from .. import comm
 from ..comm import Axis, Mesh, world
 from ..comm.mesh import all_ranks
 from ..sharding.guards import parameters_of
-from ..sharding.layout import Layout
-from ..sharding.placement import is_dtensor, layout_of, placement_of
+from ..sharding.placement import is_dtensor, placement_of
 from .base import peers
 from .record import mesh_of
 

@@ -13,7 +13,7 @@ from ..comm.collectives import all_gather_json
 from ..comm.mesh import Subset
 from ..layers.gradients import reduce_gradients
 from ..layers.record import Record, no_sync, records_in
-from ..sharding.agreement import agree
+from ..sharding.agreement import agree, differing
 from ..sharding.placement import Placement
 
 
@@ -73,15 +73,30 @@ class Stages(nn.Module):
 
 def _tied_weights(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Axis]:
     """Each with its holders, in an order that all stages share."""
-    tied = {}
-    for weight, placement in sorted(placements.items(), key=lambda pair: pair[1].tie):
-        if placement.holders is None:
-            continue
-        trained = torch.tensor(int(weight.requires_grad), device=world.device())
-        if 0 < comm.all_reduce(trained, placement.holders) < placement.holders.size:
-            raise ValueError(
-                f"{placement.tie} is tied across stages, and is frozen on only some of them. Freeze it before "
-                "split_stages, or on every stage that holds it."
-            )
-        tied[weight] = placement.holders
-    return tied
+    tied = {weight: placement for weight, placement in placements.items() if placement.holders}
+    if len({placement.tie for placement in tied.values()}) < len(tied):
+        raise ValueError(
+            "weights that were tied have come apart, as after to_empty: tie them again on each stage"
+        )
+    in_order = sorted(tied.items(), key=lambda pair: pair[1].tie)
+    return {weight: _check_tie(weight, placement) for weight, placement in in_order}
+
+
+def _check_tie(weight: Tensor, placement: Placement) -> Axis:
+    """Each stage can freeze or replace only its own copy, and the whole model has just one."""
+    holders = placement.holders
+    assert holders is not None
+    flags = torch.tensor([weight.requires_grad, not placement.tie_agreed], device=world.device())
+    trained, replaced = comm.all_reduce(flags.long(), holders).tolist()
+    if 0 < trained < holders.size:
+        raise ValueError(
+            f"{placement.tie} is tied across stages, and is frozen on only some of them. Freeze it before "
+            "split_stages, or on every stage that holds it."
+        )
+    if replaced and differing({placement.tie: weight}, holders):
+        raise ValueError(
+            f"{placement.tie} is tied across stages, and has been replaced by different values on them. "
+            "Initialise it before split_stages, or load a checkpoint."
+        )
+    placement.tie_agreed = True
+    return holders

@@ -15,12 +15,11 @@ from .. import comm
 from ..comm import Axis, Mesh
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import all_ranks
-from ..layers.gradients import mesh_of
-from ..sharding.parameters import layout_of
+from ..layers.record import mesh_of
+from ..sharding.placement import layout_of
 from ..sharding.randomness import RandomStream
 from . import archive, fit, optimizer_settings, optimizer_state, writer
 from .copies import Entry, check_copies, first_copies
-from .export import export_pretrained as export_pretrained
 from .files import locked
 from .state import (
     check_storable,

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..comm import Axis
 from ..comm.collectives import all_gather_json
+from ..sharding.agreement import checksum
 from ..sharding.layout import Layout
 from .together import together
 
@@ -111,8 +111,7 @@ def _groups_of_copies(copies: Sequence[Copy]) -> list[list[Copy]]:
 def _checksum(value: object) -> int:
     if not isinstance(value, Tensor):
         return zlib.crc32(json.dumps(value, sort_keys=True).encode())
-    raw = value.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return zlib.crc32(raw.numpy().data)
+    return checksum(value)
 
 
 def _disagreement(first: Copy, other: Copy, axis: Axis) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import all_ranks
-from ..layers.gradients import mesh_of
+from ..layers.record import mesh_of
 from . import tokenizer_files
 from .copies import check_copies
 from .files import flush, locked

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..comm import Axis
 from ..comm.collectives import all_gather_json
-from ..sharding.parameters import layout_of
+from ..sharding.placement import layout_of
 from .archive import Archive
 from .optimizer_settings import Grouping, members
 from .state import names_of

@@ -73,7 +73,10 @@ def weight_files(folder: Path, *names: str) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            parts = read_json(index).get("weight_map", {}).values()
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+                raise ValueError(f"{index}: weight_map must give each tensor's file. {AGAIN}")
+            parts = weight_map.values()
             return sorted({folder / Path(part).name for part in parts})
     raise ValueError(f"{folder} has no {' and no '.join(names)}. {AGAIN}")
 

@@ -12,9 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..comm import Mesh, world
+from ..layers.record import Record
 from ..pipeline.schedule import Schedule
-from ..sharding.parameters import layout_of
-from .engine import average_over_dp, check_mesh, split_over_tp
+from ..sharding.parameters import set_data
+from ..sharding.placement import layout_of
+from .engine import check_mesh, split_over_tp
 from .files import locked
 from .hub import SAFETENSORS, TOKENIZER, cached_or_download, is_hub_name, read_json, weight_files
 from .rules import Rule
@@ -69,9 +71,12 @@ def load_sharded(
             split_over_tp(model, mesh, policy, gather_logits)
         for name, parameter in model.named_parameters():
             whole = stored[keys[name]].get_tensor(keys[name])  # mapped, not read
-            _fill(parameter, layout_of(parameter).shard(whole).to(world.device(), dtypes[name]))
+            set_data(parameter, layout_of(parameter).shard(whole).to(world.device(), dtypes[name]))
     model.to(world.device())  # the buffers
-    return stages if staged else average_over_dp(model, mesh)
+    if staged:
+        return stages
+    Record(model, mesh)
+    return model
 
 
 def _without_weights(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
@@ -123,13 +128,6 @@ def _load_buffers(model: Any, stored: dict[str, Any], dtypes: dict[str, torch.dt
             f"the checkpoint lacks {len(missing)} buffer(s), such as {missing[0]}; they keep their initial values",
             stacklevel=3,
         )
-
-
-def _fill(parameter: Tensor, block: Tensor) -> None:
-    """In place, because modules, ties and stages all hold this very object. Its layout stays with it."""
-    filled = nn.Parameter(block, parameter.requires_grad)
-    vars(filled).update(vars(parameter))
-    torch.utils.swap_tensors(parameter, filled)
 
 
 def _dtypes(model: Any, wanted: torch.dtype) -> dict[str, torch.dtype]:

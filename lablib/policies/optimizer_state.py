@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ..comm import Mesh
 from ..sharding.layout import Layout
-from ..sharding.parameters import layout_of, whole_layout
+from ..sharding.placement import layout_of, whole_layout
 from .archive import Archive
 from .copies import Entry
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from .. import comm
 from ..comm import Axis, Mesh, world
 from ..comm.collectives import all_gather_json
-from ..layers.gradients import mesh_of
+from ..layers.record import mesh_of
 from ..pipeline.stages import Stages
-from ..sharding.parameters import layout_of
+from ..sharding.placement import is_dtensor, layout_of, placement_of
 from .copies import Entry, check_copies
 from .together import together
 
@@ -79,7 +79,7 @@ def local_state(module: nn.Module) -> dict[str, Any]:
     """Its `state_dict`, with the parameters themselves. What has no layout that we know is refused."""
     flattened = any(type(part).__name__ == "FullyShardedDataParallel" for part in module.modules())
     state = {} if flattened else module.state_dict(keep_vars=True)
-    if flattened or any(hasattr(value, "placements") for value in state.values()):
+    if flattened or any(map(is_dtensor, state.values())):
         raise ValueError(
             "this model is sharded by torch's FSDP or DTensor; save and load it with torch.distributed.checkpoint"
         )
@@ -88,8 +88,12 @@ def local_state(module: nn.Module) -> dict[str, Any]:
 
 def ties_across_stages(model: nn.Module) -> dict[Tensor, str]:
     """For each weight that other stages hold too, what all of them call it."""
-    tied: Mapping[str, Tensor] = getattr(model, "tied", {}) if isinstance(model, Stages) else {}
-    return {weight: f"tied/{name}" for name, weight in tied.items()}
+    placements = {weight: placement_of(weight) for weight in model.parameters()}
+    return {
+        weight: f"tied/{placement.tie}"
+        for weight, placement in placements.items()
+        if placement and placement.tie
+    }
 
 
 def names_of(state: Mapping[str, object]) -> dict[Tensor, list[str]]:

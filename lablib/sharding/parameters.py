@@ -162,6 +162,7 @@ def _successor(old: Placement, parameter: Tensor) -> Placement:
         new.under_fsdp = True
         new.replicas = None
     new.agreed = new.under_fsdp
+    new.tie_agreed = new.under_fsdp
     return new
 
 

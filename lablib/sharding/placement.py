@@ -39,6 +39,7 @@ class Placement:
     tie: str = ""  # what all of `holders` call this weight
     replicas: Axis | None = None
     agreed: bool = False  # have the copies been made equal?
+    tie_agreed: bool = True  # and those on other stages?
     under_fsdp: bool = False  # then torch looks after the replicas
     owner: Owner | None = None
     _hooks: set[str] = field(default_factory=set)
