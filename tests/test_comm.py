@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import pickle
 import time
 from dataclasses import replace
@@ -184,3 +186,21 @@ def test_a_trace_file_of_format_1_opens_and_others_are_refused(tmp_path):
             comm.load_trace(tmp_path / "bad")
     with pytest.raises(TypeError, match="on every rank"):
         comm.save_trace(tmp_path / "bad", [])
+
+
+def test_a_trace_that_cannot_be_written_spares_the_old_file_and_every_rank_hears(two, tmp_path):
+    def run():
+        def no_space(_):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        with trace() as t:
+            pass
+        with pytest.raises(FileNotFoundError, match="rank 0 could not write"):
+            comm.save_trace(tmp_path / "missing" / "trace.json", t)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(os, "fsync", no_space)
+            comm.save_trace(tmp_path / "trace.json", t)
+
+    (tmp_path / "trace.json").write_text("old")
+    two.run(run)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

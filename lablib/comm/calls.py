@@ -53,6 +53,7 @@ class Call(NamedTuple):
     reduction: str = ""
     sends: tuple[int, ...] = ()  # all-to-all: elements to, and from, each member
     expects: tuple[int, ...] = ()
+    written: str = ""  # the tensor that was passed to `comm`, where `terms` has the one that the backend sees
 
     @property
     def rank(self) -> int:

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import shared, tap, world
+from .eager import eager
 from .mesh import Axis
+from .tensors import plain
 
 _HEADER = 512  # bytes
 # For each group, the largest packet of the last channel that used it. Both ends know it.
@@ -30,6 +32,7 @@ class Channel:
     On one host, small packets go through a ring in shared memory, until the receiver falls a whole ring behind.
     """
 
+    @eager
     def __init__(self, axis: Axis, src: int, dst: int, device: torch.device) -> None:
         self._src, self._dst, self._device = axis.ranks[src], axis.ranks[dst], device
         self._group = world.group_of((self._src, self._dst))
@@ -42,9 +45,11 @@ class Channel:
             call, peer = (dist.send, self._dst) if axis.index == src else (dist.recv, self._src)
             call(self._empty(1), peer, self._group)
 
+    @eager
     def send(self, tensors: Sequence[Tensor | None], note: float | None = None) -> list[Any]:
         """Start sending, and return what to `wait()` on. `note` is a number that rides in the header."""
-        described = [None if t is None else [str(t.dtype)[6:], t.requires_grad, *t.shape] for t in tensors]
+        values = [None if t is None else plain(t) for t in tensors]
+        described = [None if t is None else _describe(t) for t in tensors]
         text = json.dumps([note, *described], separators=(",", ":")).encode()
         if len(text) > _HEADER:
             raise ValueError(f"{len(tensors)} tensors are too many for one message: join some (about 12 fit)")
@@ -52,11 +57,12 @@ class Channel:
         sizes = [expected, self._size] if self._grow(described) else [expected]
         packet = self._empty(self._size)
         packet[:_HEADER] = torch.frombuffer(bytearray(text.ljust(_HEADER)), dtype=torch.uint8)
-        for slot, tensor in zip(_slots(packet, described), tensors):
+        for slot, tensor in zip(_slots(packet, described), values):
             if tensor is not None:
                 slot.copy_(tensor.detach())
         return [self._start(packet[:size]) for size in sizes]
 
+    @eager
     def recv(self, *, more: bool) -> tuple[list[Any], float | None]:
         """The next tensors, `requires_grad` included, and their note. `more` promises another message."""
         packet = self._next()
@@ -67,7 +73,7 @@ class Channel:
         if more and self._device.type == "cpu" and not self._ring_for(self._size):
             self._listening = self._listen()
         slots = zip(_slots(packet, described), described)
-        return [d and slot.detach().requires_grad_(d[1]) for slot, d in slots], note
+        return [d and slot.detach().requires_grad_(bool(d[1])) for slot, d in slots], note
 
     def _ring_for(self, size: int) -> shared.Ring | None:
         return self._ring if size <= shared.LIMIT else None
@@ -102,12 +108,29 @@ class Channel:
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
+def _describe(x: Tensor) -> list[Any]:
+    """As short as can be, since the header is small."""
+    return [str(x.dtype).removeprefix("torch."), int(x.requires_grad), int(x.is_meta), *x.shape]
+
+
+def _nbytes(described: Any) -> int:
+    if described is None:
+        return 0
+    name, _, is_meta, *shape = described
+    return 0 if is_meta else math.prod(shape) * getattr(torch, name).itemsize
+
+
 def _room(described: Any) -> int:
     """Bytes for one tensor, rounded up so that the next one is aligned."""
-    return -(-math.prod(described[2:]) * getattr(torch, described[0]).itemsize // 64) * 64 if described else 0
+    return -(-_nbytes(described) // 64) * 64
 
 
 def _slots(packet: Tensor, described: list[Any]) -> Iterator[Any]:
     for d, start in zip(described, itertools.accumulate(map(_room, described), initial=_HEADER)):
-        dtype = d and getattr(torch, d[0])
-        yield d and packet[start : start + math.prod(d[2:]) * dtype.itemsize].view(dtype).view(d[2:])
+        yield d and _slot(packet[start : start + _nbytes(d)], d)
+
+
+def _slot(memory: Tensor, described: list[Any]) -> Tensor:
+    name, _, is_meta, *shape = described
+    dtype = getattr(torch, name)
+    return torch.empty(shape, dtype=dtype, device="meta") if is_meta else memory.view(dtype).view(shape)

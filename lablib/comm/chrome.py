@@ -3,18 +3,24 @@
 import dataclasses
 import json
 import math
+import os
+import secrets
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import tap, world
 from .collectives import all_gather_json
+from .eager import eager
 from .mesh import Axis, Mesh
 from .tracing import Event, Trace
 
 VERSION = 1
 
 
+@eager
 def save_trace(path: str | Path, record: Trace) -> None:
     """Every rank calls this with its own trace, and rank 0 writes them all to `path`, on its own clock."""
     if not isinstance(record, Trace):
@@ -22,14 +28,41 @@ def save_trace(path: str | Path, record: Trace) -> None:
             f"expected the t of `with trace() as t`, not a {type(record).__name__}. "
             "Call save_trace(path, t) on every rank: in a notebook, in a %%ranks cell."
         )
+    target = Path(os.path.realpath(path))  # a link keeps pointing at it
     everyone = Mesh(world.world_size())[0]
     with tap.untraced():
         shift = _clock_shift(everyone)
         origin = min(all_gather_json(record.start + shift, everyone))
         slices = all_gather_json(_slices(record, origin - shift), everyone)
-    if world.rank() == 0:
         about = {"lablib_trace_version": VERSION, "origin": origin}
-        Path(path).write_text(json.dumps({"otherData": about, "traceEvents": sum(slices, [])}))
+        failure = None
+        if world.rank() == 0:
+            try:
+                _replace(target, json.dumps({"otherData": about, "traceEvents": sum(slices, [])}))
+            except OSError as error:
+                failure = error.errno, error.strerror
+        failure = all_gather_json(failure, everyone)[0]
+    if failure:
+        code, reason = failure
+        raise OSError(code, f"rank 0 could not write {path} ({reason}). An earlier file there is unchanged")
+
+
+def _replace(target: Path, text: str) -> None:
+    """Write beside the file and then rename, so that nobody ever finds half of it."""
+    if target.exists() and not target.is_file():  # a rename would destroy a device such as /dev/null
+        target.write_text(text)
+        return
+    draft = target.parent / f".lablib-trace-{secrets.token_hex(8)}"
+    try:
+        with draft.open("x") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load_trace(path: str | Path) -> list[Trace]:

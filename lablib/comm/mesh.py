@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 from . import world
+from .eager import eager
 from .links import LINKS
 
 _ROLES = ("dp", "pp", "tp")
+MAX_LISTED = 1 << 22  # entries in a list that has one for each rank of an axis
 _DEFAULT_ALPHA, _DEFAULT_BETA = 1e-5, 1e-10  # a round-figure link: 10 microseconds, 10 GB/s
 
 
@@ -50,7 +52,8 @@ class Mesh:
             raise TypeError("give a Mesh either a shape (and names) or dp=, pp= and tp=, not both")
         if sizes:
             shape, names = tuple(sizes.values()), tuple(sizes)
-        dims = tuple(shape) if isinstance(shape, Sequence) else (1 if shape is None else shape,)
+        given = shape if isinstance(shape, Sequence) else [1 if shape is None else shape]
+        dims = tuple(itertools.islice(given, 11))
         if not 1 <= len(dims) <= 10 or not all(hasattr(n, "__index__") and n >= 1 for n in dims):
             raise ValueError(f"a mesh has 1 to 10 axes, each a whole number of ranks from 1 up; got {dims}")
         if names is not None:
@@ -78,7 +81,8 @@ class Mesh:
         """Where `rank` (by default, this one) sits in the grid."""
         rank = self._here() if rank is None else rank
         if not 0 <= rank < self.size:
-            raise IndexError(f"{self} has {world.name_ranks(range(self.size))}, so no rank {rank}")
+            ranks = f"ranks 0-{self.size - 1}" if self.size > 1 else "rank 0"
+            raise IndexError(f"{self} has {ranks}, so no rank {rank}")
         return tuple(rank // self._stride(dim) % n for dim, n in enumerate(self.shape))
 
     def link(self, axis: int, op: str, nbytes: float = math.inf) -> tuple[float, float]:
@@ -167,11 +171,13 @@ class Axis:
         return math.prod(self.mesh.shape[dim] for dim in self.dims)
 
     @property
+    @eager
     def index(self) -> int:
         """This rank's position along the axis."""
         return self.ranks.index(world.rank())
 
     @property
+    @eager
     def ranks(self) -> tuple[int, ...]:
         """This rank and its peers along the axis, in order."""
         if (where := world.position()) not in self._known:  # every message asks
@@ -189,9 +195,14 @@ class Axis:
         return index
 
     def ranks_of(self, rank: int) -> tuple[int, ...]:
-        mesh, here = self.mesh, self.mesh.coords(rank)
-        moves = [[(i - here[dim]) * mesh._stride(dim) for i in range(mesh.shape[dim])] for dim in self.dims]
-        return tuple(rank + sum(move) for move in itertools.product(*moves))
+        mesh = self.mesh
+        here = mesh.coords(rank)
+        check_listable(math.prod(mesh.shape[dim] for dim in self.dims), "ranks")
+        ranks = [rank - sum(here[dim] * mesh._stride(dim) for dim in self.dims)]
+        for dim in self.dims:
+            stride = mesh._stride(dim)
+            ranks = [first + i * stride for first in ranks for i in range(mesh.shape[dim])]
+        return tuple(ranks)
 
     def __repr__(self) -> str:
         keys = [repr(self.mesh.names[dim] if self.mesh.names else dim) for dim in self.dims]
@@ -219,6 +230,14 @@ class Subset(Axis):
 def all_ranks(mesh: Mesh) -> Axis:
     """The whole mesh as one axis."""
     return mesh[tuple(range(mesh.ndim))]
+
+
+def check_listable(count: int, what: str) -> None:
+    if count > MAX_LISTED:
+        raise ValueError(
+            f"this needs a list of {count:,} {what}, and the limit is {MAX_LISTED:,}: use a smaller axis. "
+            "Sizes, positions, local shapes and costs work on a mesh of any size."
+        )
 
 
 def check_axis(axis: Axis) -> Axis:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import tap, world
 from .calls import Call
+from .eager import eager
 from .segment import LINE, Segment, missed, open_segment, post
 
 LIMIT = 256 << 10  # bytes from one rank
@@ -195,6 +196,7 @@ class Ring:
         self.segment.broken = False
         return full
 
+    @eager
     def wait_until_taken(self, count: int, call: tap.OneCall) -> None:
         while self.taken < count:
             self.taken += self.segment.wait(self._taken, self.segment.ranks[1], call)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import world
 from .calls import OPERATORS, Call, describe, new_call, read_call, tensors_in
+from .eager import eager
 
 Finish = Callable[..., None]  # `OneCall` passes whether the call went through shared memory
 
@@ -73,15 +74,12 @@ class OneCall:
         self.reduction, self.free, self.shared = reduction, free, False
 
     def describe(self) -> Call:
-        x, free = self.x, self.free
+        x = self.x
         payload, nbytes = ("", 0) if self.op == "barrier" else (describe(x.dtype, x.shape), x.nbytes)
-        terms = ""
-        if free is not None:
-            terms = describe(x.dtype, ["*" if d == free else n for d, n in enumerate(x.shape)])
+        written = describe(x.dtype, ["*" if d == self.free else n for d, n in enumerate(x.shape)])
         reduction = "" if self.reduction == "sum" else f"op={self.reduction}"
-        return new_call(
-            self.op, self.group, "", payload, terms, nbytes=nbytes, peer=self.peer, reduction=reduction
-        )
+        call = new_call(self.op, self.group, "", payload, written, nbytes=nbytes, peer=self.peer)
+        return call._replace(reduction=reduction, written=written)
 
     def __enter__(self) -> Self:
         self._finishes: Sequence[Finish] = ()
@@ -140,12 +138,24 @@ def untraced() -> Iterator[None]:
 
 def as_written(call: Call) -> Call:
     """`call` as the user would recognise it: a step inside a `comm` call goes by that call's name."""
-    if _current.call is None or call.is_p2p:
+    inside = _current.call
+    if inside is None:
         return call
-    outer = _current.call.describe()
-    told = outer._replace(id=call.id, group_name=call.group_name, sends=call.sends, expects=call.expects)
-    terms = call.terms if call.op == "new_group" else f"{call.terms} {outer.terms}".strip()
-    return told._replace(terms=terms)
+    if call.is_p2p:
+        return _message_as_written(call, inside)
+    told = inside.describe()._replace(id=call.id, group_name=call.group_name, terms=call.terms)
+    if call.op == "new_group":
+        return told._replace(written="")
+    return told._replace(sends=call.sends, expects=call.expects)
+
+
+def _message_as_written(call: Call, inside: OneCall) -> Call:
+    """The other end may be one of torch's own calls, so the terms are those that torch's would have."""
+    if inside.op != call.op and inside._outer:  # the send of a send_recv
+        inside = inside._outer
+    told = inside.describe()
+    terms = call.terms if inside.x.is_complex() or inside.x.is_meta else told.payload
+    return call._replace(payload=told.payload, terms=terms, written=told.written)
 
 
 def forget_calls() -> None:
@@ -153,6 +163,7 @@ def forget_calls() -> None:
     _in_flight.clear()
 
 
+@eager
 def _kernel(name: str, operator: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
     arguments = {spec.name: value for spec, value in zip(operator._schema.arguments, args)} | kwargs
     group = dist.ProcessGroup.unbox(arguments["process_group"])
@@ -193,6 +204,7 @@ def _below_the_tap() -> torch.DispatchKeySet:
 
 def _watched(wait: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(wait)
+    @eager
     def watched_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
         call, finishes = _in_flight.pop(work, (None, []))
         if call is not None:

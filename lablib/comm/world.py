@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import launcher
+from .eager import eager
 
 _assigned_device: torch.device | None = None
 
@@ -22,6 +23,7 @@ def default_group() -> dist.ProcessGroup | None:
     return c10d._world.default_pg
 
 
+@eager
 def position() -> tuple[int, int]:
     """This process's rank, and the size of the world."""
     return _position_in(group) if (group := c10d._world.default_pg) is not None else launcher.position()
@@ -42,6 +44,7 @@ def world_size() -> int:
     return position()[1]
 
 
+@eager
 def device() -> torch.device:
     """Where this rank keeps its tensors."""
     if _assigned_device is not None:

@@ -51,7 +51,8 @@ def disagreement(entry: Entry) -> str | None:
         for what, field in ("kind", "op"), ("root rank", "peer"), ("reduction", "reduction"):
             if any(getattr(call, field) != getattr(first, field) for call in entry):
                 return what
-    if any(call.terms != first.terms for call in entry):
+    written = {call.written for call in entry if call.written}
+    if len(written) > 1 or any(call.terms != first.terms for call in entry):
         if first.op == "new_group":
             return "members"
         dtypes, payloads = {call.payload.split("[")[0] for call in entry}, {call.payload for call in entry}

@@ -52,7 +52,7 @@ class Scene:
         """As if the calls that wait in shared memory were on the board, each beside its partners."""
         entries = [list(entry) for entry in self.entries]
         for call in (status.call for status in self.running.values() if status.looked and status.call):
-            call = call._replace(terms=f"shared {call.terms or call.payload}")
+            call = call._replace(terms=f"shared {call.terms}")
             for entry in [] if call.is_p2p else entries:
                 if entry[0].group == call.group and not entry[0].is_p2p and call.rank in missing(entry):
                     entry.append(call)

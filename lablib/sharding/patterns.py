@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis
 from ..comm.collectives import chunk_sizes, cut, gather_with_sizes, swap_lengths
+from ..comm.eager import eager
 
 Move = Callable[[Tensor], Tensor]
 Sizes = Sequence[int] | None
@@ -29,6 +30,7 @@ class _Pair(torch.autograd.Function):
         return _Pair.apply(grad, *ctx.moves), None, None
 
 
+@eager
 def _pair(x: Tensor, axis: Axis, forward: Move, backward: Move) -> Tensor:
     return x if axis.size == 1 else _Pair.apply(x, forward, backward)
 
