@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from . import wire
+from .output import bounded
 from .tracebacks import defines_code
 from .worker import Worker
 
@@ -20,7 +21,7 @@ _borrowed: dict[str, Any] = {}
 
 class _Publisher(DisplayPublisher):
     def publish(self, data: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
-        Worker.current.send("display", (data, metadata or {}))
+        Worker.current.send("display", bounded(data, metadata or {}))
 
     def clear_output(self, wait: bool = False) -> None:
         """Nothing is shown until the cell ends, so there is nothing to clear."""
@@ -57,7 +58,7 @@ def run_cell(source: str, filename: str, code: dict[str, bytes], data: list[str]
         if shown and isinstance(last, ast.Expr):
             value = eval(compile(ast.Expression(last.value), filename, "eval"), variables)
             if value is not None and (bundle := shell.display_formatter.format(value))[0]:
-                Worker.current.send("result", bundle)
+                Worker.current.send("result", bounded(*bundle))
     except NameError as error:
         if error.name in data:
             error.add_note(

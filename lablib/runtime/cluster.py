@@ -15,6 +15,8 @@ from .crew import Crew
 from .output import in_notebook
 
 T = TypeVar("T")
+_MAX_THREADS = 1024
+_MAX_TIMEOUT = 7e9  # seconds. torch counts its deadlines in 64-bit nanoseconds
 _started: list[weakref.ref["Cluster"]] = []
 _kept: list["Cluster"] = []  # the newest is kept alive, so that a bare `Cluster(4)` serves the cells after it
 
@@ -133,6 +135,11 @@ def _check(size: int, timeout: float, threads: int | None) -> None:
             raise ValueError(f"a cluster's {name} is a whole number from 1 up, not {count!r}")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
+    if timeout > _MAX_TIMEOUT:
+        raise ValueError(f"timeout is at most {_MAX_TIMEOUT:g} s, which is as good as for ever; got {timeout}")
+    most = max(_MAX_THREADS, host.cores())
+    if (threads or 1) > most:
+        raise ValueError(f"a rank has at most {most} threads, not {threads}; leave it out to share the cores")
     host.check_room_for(size)
 
 

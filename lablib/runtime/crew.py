@@ -21,7 +21,8 @@ from . import diagnosis, wire, worker
 from .board import Board, missing
 from .errors import RankError
 from .keeper import Keeper
-from .output import Progress
+from .link import TooLarge
+from .output import Progress, cut
 from .remote import Remote
 
 _GRACE = 2.0  # seconds that the other ranks may run on after one has failed
@@ -53,20 +54,30 @@ class Crew:
             raise IndexError(f"this cluster has {name_ranks(range(size))}, so no rank {wrong[0]!r}")
         try:
             payload = wire.dumps((fn, args, kwargs))
+        except MemoryError as error:
+            advice = "Send it in parts, or make it on the ranks."
+            raise ValueError(f"cannot send this to the ranks: {error}. {advice}") from None
         except Exception as error:
             advice = "Make open files, locks and the like on the ranks, and keep them out of what you send."
-            raise TypeError(f"cannot send this to the ranks: {error}. {advice}") from error
+            raise TypeError(f"cannot send this to the ranks: {cut(str(error))}. {advice}") from error
         with self._lock:
             if self.closed:
                 raise RuntimeError(f"this cluster is closed; start another with Cluster({size})")
             results = self._run(payload, ranks)
         try:
             return [wire.loads(results.pop(0), torch.device("cpu")) for _ in ranks]
+        except TooLarge as error:
+            results.clear()  # a notebook remembers the traceback, and with it this list
+            raise ValueError(
+                f"the ranks' result is lost: in this process, {error}. The ranks and their variables are as the "
+                "call left them. Keep the result in a variable there, and fetch it in parts."
+            ) from None
         except Exception as error:
             advice = "Return tensors or plain data, and keep the rest in a variable on the ranks."
-            raise TypeError(f"the ranks' result cannot be rebuilt here ({error!r}). {advice}") from error
+            why = cut(repr(error))
+            raise TypeError(f"the ranks' result cannot be rebuilt here ({why}). {advice}") from error
 
-    def _run(self, payload: bytes, chosen: Sequence[int]) -> list[bytes]:
+    def _run(self, payload: bytes, chosen: Sequence[int]) -> list[bytes | TooLarge]:
         """Run a pickled job on the chosen ranks, and return their pickled results."""
         remotes = [self.ranks[rank] for rank in chosen]
         progress = Progress({remote.rank: remote.output for remote in self.ranks})
@@ -77,7 +88,7 @@ class Crew:
             for remote in remotes:
                 remote.begin(payload)
             self._watch(remotes, progress)
-            results = [remote.reply.value or b"" for remote in remotes]
+            results = [remote.result for remote in remotes]
         except BaseException as error:
             if not self._in_order() and (losses := self._recover()):
                 error.args = ("\n".join([*map(str, error.args), *losses]),)
@@ -90,6 +101,7 @@ class Crew:
             print(notice, file=sys.stderr)
         for remote in remotes:
             remote.reply = worker.Reply()
+            remote.result = b""
         return results
 
     def _in_order(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 import resource
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,7 @@ def free_memory() -> int:
 def check_room_for(size: int) -> None:
     advice = "Start fewer: meshes, layouts and costs of any size work without ranks."
     if size > (fit := free_memory() // _RANK_BYTES):
-        needed = size * _RANK_BYTES / 1e9
+        needed = Decimal(size * _RANK_BYTES) / 10**9  # a float may not hold it
         raise ValueError(f"{size} ranks need {needed:.1f} GB, and free memory holds {fit} at most. {advice}")
     files, limit = size * _RANK_FILES + _OTHER_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files > limit != resource.RLIM_INFINITY:

@@ -1,5 +1,6 @@
 """What ranks print and display: kept within bounds, folded, labelled and shown in rank order."""
 
+import pickle
 import sys
 import threading
 import time
@@ -10,7 +11,25 @@ from ..comm.world import name_ranks
 
 HEAD, TAIL = 20_000, 2_000  # characters kept from the start and the end of a rank's text
 MAX_DISPLAYS = 20  # figures and the like, per rank
+MAX_RICH = 8_000_000  # bytes of one display's pictures, HTML and the like
 Item = tuple[str, Any]  # ("stdout" or "stderr", text), or ("display" or "result", (data, metadata))
+
+
+def cut(text: str, tail: int = TAIL) -> str:
+    left_out = len(text) - HEAD - tail
+    if left_out <= 0:
+        return text
+    return f"{text[:HEAD]}\n... {left_out:,} characters left out ...\n{text[-tail:]}"
+
+
+def bounded(data: dict[str, Any], metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A display within the limits. Half a picture or half a page of HTML is of no use, so those go whole."""
+    text = {"text/plain": cut(str(data["text/plain"]))} if "text/plain" in data else {}
+    nbytes = len(pickle.dumps((data | text, metadata)))
+    if nbytes <= MAX_RICH:
+        return data | text, metadata
+    notice = f"... a display of {nbytes / 1e6:,.0f} MB left out: show less, or write it to a file ..."
+    return {"text/plain": "\n".join([*text.values(), notice])}, {}
 
 
 class Output:

@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 import psutil
 
 from ..comm.sites import is_cell
+from . import link
 from .guard import Status
 from .keeper import Keeper
 from .output import Output
@@ -29,10 +30,11 @@ class Remote:
     def __init__(self, rank: int, keeper: Keeper, news: queue.SimpleQueue[None]) -> None:
         self.rank, self.alive = rank, True
         self.output, self.reply = Output(), Reply()
+        self.result: bytes | link.TooLarge = b""
         self._status, self._heard = Status(), time.monotonic()
         self._news, self._asked, self._answered = news, 0, 0
         self._sources: set[str] = set()
-        self._outbox: queue.SimpleQueue[Job | str | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Job | str, bytes] | None] = queue.SimpleQueue()
         self._link, their_link = Pipe()
         self._native, their_output = socket.socketpair()  # what C++ and subprocesses print
         with their_link, their_output:
@@ -59,21 +61,21 @@ class Remote:
         self._sources.update(new)
         cells = filter(is_cell, new)
         sources = {n: linecache.cache[n] for n in cells if defines_code("".join(linecache.getlines(n)))}
-        job = Job(payload, list(sys.path), os.getcwd(), sources)
+        job = Job(list(sys.path), os.getcwd(), sources)
         self._status, self._heard = Status(), time.monotonic()
         self._asked += 1
-        self._outbox.put(job)
+        self._outbox.put((job, payload))
 
     def stop(self) -> None:
         if self.alive:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGCONT)  # a stopped rank must run in order to obey
-        self._outbox.put("stop")
+        self._outbox.put(("stop", b""))
 
     def close(self) -> None:
         """Hang up. The rank takes that as its cue to exit."""
-        with suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as link:
-            link.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
         self._outbox.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
@@ -84,13 +86,13 @@ class Remote:
     def _write(self) -> None:
         with suppress(OSError):
             while message := self._outbox.get():
-                self._link.send(message)
+                link.send(self._link, *message)
                 del message
 
     def _read(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         sources: list[object] = [self._link, self._native]
-        with suppress(EOFError, OSError):
+        with suppress(Exception):  # a rank that we cannot hear, for any reason, is lost and must be replaced
             while True:
                 ready = wait(sources)  # type: ignore[arg-type]
                 if self._native in ready:
@@ -99,15 +101,17 @@ class Remote:
                     else:
                         sources.remove(self._native)
                 if self._link in ready:
-                    self._take(*self._link.recv())
+                    self._take(*link.receive(self._link))
         self.alive = False
         self._news.put(None)
 
-    def _take(self, kind: str, content: object) -> None:
+    def _take(self, message: tuple[str, object], result: bytes | link.TooLarge) -> None:
+        kind, content = message
         if isinstance(content, Status):
             self._status, self._heard = content, time.monotonic()
         elif isinstance(content, Reply):
             self.reply = content
+            self.result = result
             self._answered += 1
             self._news.put(None)
         else:

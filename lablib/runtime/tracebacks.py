@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..comm import tap
 from ..comm.sites import is_cell
+from .output import HEAD, TAIL, cut
 
 _HINTS = {
     "default process group twice": "A Cluster's ranks are connected already: leave out init_process_group.",
@@ -39,13 +40,15 @@ def format_error(error: BaseException) -> str:
         ]
         link.stack = traceback.StackSummary.from_list(frames)
         link = link.__cause__ or link.__context__
-    return "".join([*report.format(), _hint(error)]).rstrip()
+    # Cut each message first, so that the tail of the whole has room for the last exception's name.
+    text = "".join([*map(cut, report.format()), _hint(error, str(report))]).rstrip()
+    return cut(text, tail=HEAD + 2 * TAIL)
 
 
-def _hint(error: BaseException) -> str:
+def _hint(error: BaseException, message: str) -> str:
     if isinstance(error, NameError) and error.name in vars(sys.modules["__main__"]):
         return (
             f"The rank has {error.name!r}, but a function from the notebook sees only the notebook's variables. "
             "Pass it as an argument, or define the function in a %%ranks cell."
         )
-    return next((hint for words, hint in _HINTS.items() if words in str(error)), "")
+    return next((hint for words, hint in _HINTS.items() if words in message), "")

@@ -11,12 +11,28 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch._tensor import _rebuild_from_type_v2
+from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
+
+from .link import TooLarge
+from .views import Stored, trimmed
 
 _TIED_TO_RANKS = {"DTensor": ".full_tensor() or .to_local()", "DistributedDataParallel": ".module"}
+_OFFSET = 8  # the first bytes, which say where the tensors begin
 
 
 class _Pickler(cloudpickle.Pickler):
+    """It sets tensors aside: only when all are known can we tell which parts of their storage are needed."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.stored: list[Stored] = []
+
     def reducer_override(self, obj: Any) -> Any:
+        bare_tensor = type(obj) is torch.Tensor and not vars(obj)
+        if bare_tensor or isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            self.stored.append(obj)
+            return _stored, (len(self.stored) - 1,)
         if isinstance(obj, types.CodeType):  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type) and obj.__module__ == "builtins" and not hasattr(builtins, obj.__name__):
@@ -29,23 +45,83 @@ class _Pickler(cloudpickle.Pickler):
             raise TypeError(
                 f"a {type(obj).__name__} needs its process group; take {advice} on the ranks first"
             )
+        if isinstance(obj, torch.Tensor):
+            return _around_a_bare_tensor(obj)
         return super().reducer_override(obj)
 
 
-_PICKLE: Any = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+def _around_a_bare_tensor(x: torch.Tensor) -> Any:
+    """torch pickles a subclass, or a tensor with attributes, with its whole storage. Put a bare view in its place."""
+    recipe = x.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if recipe[0] is not _rebuild_from_type_v2:
+        return recipe
+    rebuild, kind, arguments, state = recipe[1]
+    if rebuild not in (_rebuild_tensor_v2, _rebuild_tensor_v3):
+        return recipe
+    return _rebuild_from_type_v2, (_itself, kind, (rebuild(*arguments),), state)
+
+
+def _itself(x: torch.Tensor) -> torch.Tensor:
+    return x
+
+
+def _stored(index: int) -> Stored:
+    """A name for the pickle to call, which `_Unpickler` answers."""
+    raise NotImplementedError
+
+
+class _Unpickler(pickle.Unpickler):
+    stored: list[Stored]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _stored.__name__):
+            return self.stored.__getitem__
+        return super().find_class(module, name)
 
 
 def dumps(value: Any) -> bytes:
     """cloudpickle sends a notebook's functions whole; torch.save keeps tensors that share memory shared."""
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=_PICKLE, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    buffer.seek(_OFFSET)
+    pickler = _Pickler(buffer)
+    try:
+        pickler.dump(value)
+        tensors_at = buffer.tell()
+        if pickler.stored:
+            torch.save(trimmed(pickler.stored), buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        if _out_of_memory(error):
+            raise MemoryError("there is no memory for the copy that travels") from None
+        raise
+    buffer.seek(0)
+    buffer.write(tensors_at.to_bytes(_OFFSET))
     return buffer.getvalue()
 
 
-def loads(data: bytes, gpu: torch.device) -> Any:
+def loads(data: bytes | TooLarge, gpu: torch.device) -> Any:
     """Tensors that were on any GPU arrive on `gpu`, which is the CPU for the cluster's owner."""
 
     def relocate(storage: Any, location: str) -> Any:
         return storage.cuda(gpu) if location.startswith("cuda") and gpu.type == "cuda" else storage
 
-    return torch.load(io.BytesIO(data), map_location=relocate, weights_only=False)
+    if isinstance(data, TooLarge):
+        raise data
+    buffer = io.BytesIO(data)
+    unpickler = _Unpickler(buffer)
+    try:
+        if buffer.seek(int.from_bytes(data[:_OFFSET])) < len(data):
+            unpickler.stored = torch.load(buffer, map_location=relocate, weights_only=False)
+        buffer.seek(_OFFSET)
+        return unpickler.load()
+    except Exception as error:
+        if _out_of_memory(error):
+            raise TooLarge(len(data)) from None
+        raise
+
+
+def _out_of_memory(error: BaseException | None) -> bool:
+    """torch reports it as a RuntimeError, or as another error that followed from it."""
+    if error is None:
+        return False
+    ran_out = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return ran_out or _out_of_memory(error.__context__)

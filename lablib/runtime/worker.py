@@ -22,11 +22,12 @@ import torch
 import torch.distributed as dist
 
 from ..comm import shared, world
-from . import wire
+from . import link, wire
 from .network import Network
 from .tracebacks import format_error
 
 HEARTBEAT = 0.1  # seconds between a busy rank's reports
+_PIECE = 1 << 18  # characters of a print in one message, so that the owner never needs room for more
 
 
 class Settings(NamedTuple):
@@ -38,14 +39,16 @@ class Settings(NamedTuple):
 
 
 class Job(NamedTuple):
-    payload: bytes  # (function, args, kwargs)
+    """Its function and arguments follow it on the link."""
+
     path: list[str]
     cwd: str
     sources: dict[str, Any]  # notebook cells, so that tracebacks can quote them
 
 
 class Reply(NamedTuple):
-    value: bytes | None = None
+    """The result follows it on the link."""
+
     error: str | None = None
     time: float = 0.0
     connected: bool = True  # False if its process groups must be made again
@@ -54,14 +57,14 @@ class Reply(NamedTuple):
 class Worker:
     current: "Worker"
 
-    def __init__(self, rank: int, settings: Settings, link: Connection) -> None:
+    def __init__(self, rank: int, settings: Settings, owner: Connection) -> None:
         Worker.current = self
-        self._link, self._settings = link, settings
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._link, self._settings = owner, settings
+        self._jobs: queue.SimpleQueue[tuple[Job, bytes | link.TooLarge] | None] = queue.SimpleQueue()
         self._received = self._answered = self._stopped = 0  # counts of jobs
         self._running = self._sending = self._interrupt_owed = False
         self._send_lock = threading.RLock()
-        self._last_job = Job(b"", [], "", {})
+        self._last_job = Job([], "", {})
         self.device = world.place(rank, settings.gpus)
         backend = world.backend_for(settings.size, settings.gpus)
         self.network = Network(rank, settings.size, backend, settings.timeout)
@@ -78,22 +81,24 @@ class Worker:
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
-        while job := self._jobs.get():
+        while order := self._jobs.get():
+            reply = Reply()
+            result = b""
             try:
-                reply = self._run(job)
+                result = self._run(*order)
             except BaseException as error:
                 self._running = False
                 reply = Reply(error=format_error(error), time=time.time())
-            del job
+            del order
             self._answered += 1
             broken = self.network.guard is None or self.network.guard.broken or not shared.in_step()
-            self.send("reply", reply._replace(connected=dist.is_initialized() and not broken))
-            del reply
+            self.send("reply", reply._replace(connected=dist.is_initialized() and not broken), result)
+            del result
         vars(sys.modules["__main__"]).clear()  # closes, and so flushes, the user's files
         gc.collect()
         self._exit()
 
-    def _run(self, job: Job) -> Reply:
+    def _run(self, job: Job, payload: bytes | link.TooLarge) -> bytes:
         self._running, self._interrupt_owed = True, False
         if self._stopped > self._answered:
             raise KeyboardInterrupt
@@ -101,39 +106,48 @@ class Worker:
             sys.path[:] = job.path
         if job.cwd != self._last_job.cwd:
             os.chdir(job.cwd)
-        self._last_job = job._replace(payload=b"")
+        self._last_job = job
         if self.network.guard:
             self.network.guard.begin_job()
-        function, args, kwargs = wire.loads(job.payload, self.device)
+        try:
+            function, args, kwargs = wire.loads(payload, self.device)
+        except link.TooLarge as error:
+            advice = "Send it in parts, or make it on the ranks."
+            raise ValueError(f"{error}, so this rank got none of it and ran nothing. {advice}") from None
         result = function(*args, **kwargs)
         try:
             value = wire.dumps(result)
+        except MemoryError as error:
+            raise ValueError(f"the result cannot leave the rank: {error}. Fetch it in parts.") from None
         except Exception as error:
             advice = "Return tensors or plain data, and keep the rest in a variable on the ranks."
             raise TypeError(
                 f"this {type(result).__name__} cannot leave the rank ({error}). {advice}"
             ) from None
         self._running = False
-        return Reply(value)
+        return value
 
     def _listen(self) -> None:
-        with suppress(EOFError, OSError):
+        try:
             while True:
-                if not self._link.poll(HEARTBEAT if self._received > self._answered else None):
-                    if self.network.guard:
-                        self.send("status", self.network.guard.status())
-                elif isinstance(message := self._link.recv(), Job):
-                    linecache.cache.update(message.sources)
-                    self._received += 1
-                    self._jobs.put(message)
-                    del message
-                else:
-                    self._stop()
-        # The owner is gone. An idle rank tidies up; the keeper ends one that takes too long.
-        self._jobs.put(None)
-        self._stop()
-        time.sleep(2)
-        self._exit()
+                if self._link.poll(HEARTBEAT if self._received > self._answered else None):
+                    self._take(*link.receive(self._link))
+                elif self.network.guard:
+                    self.send("status", self.network.guard.status())
+        finally:
+            # The owner is gone, or we can no longer hear it. An idle rank tidies up; a slow one is ended.
+            self._jobs.put(None)
+            self._stop()
+            time.sleep(2)
+            self._exit()
+
+    def _take(self, message: Job | str, payload: bytes | link.TooLarge) -> None:
+        if isinstance(message, Job):
+            linecache.cache.update(message.sources)
+            self._received += 1
+            self._jobs.put((message, payload))
+        else:
+            self._stop()
 
     def _stop(self) -> None:
         self._stopped = self._received
@@ -151,12 +165,12 @@ class Worker:
         elif self._running:
             raise KeyboardInterrupt
 
-    def send(self, kind: str, content: Any) -> None:
+    def send(self, kind: str, content: Any, value: bytes = b"") -> None:
         main = threading.current_thread() is threading.main_thread()
         self._sending |= main
         try:
             with self._send_lock, suppress(OSError):
-                self._link.send((kind, content))
+                link.send(self._link, (kind, content), value)
         finally:
             if main:
                 self._sending = False
@@ -178,7 +192,8 @@ class _Stream(io.TextIOBase):
         if os.getpid() != self._pid:  # a child of ours must keep off the link
             self.buffer.write(text.encode(errors="replace"))
         elif text + "":  # raises for anything but a string
-            self._worker.send(self._name, str(text))
+            for start in range(0, len(text), _PIECE):
+                self._worker.send(self._name, text[start : start + _PIECE])
         return len(text)
 
     def fileno(self) -> int:
