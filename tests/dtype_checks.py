@@ -22,7 +22,9 @@ class Tagged(torch.Tensor):
 
 
 def bits(x):
-    return x.cpu().resolve_conj().resolve_neg().flatten().clone().view(torch.uint8).tolist() if x.numel() else []
+    return (
+        x.cpu().resolve_conj().resolve_neg().flatten().clone().view(torch.uint8).tolist() if x.numel() else []
+    )
 
 
 def same(got, want):

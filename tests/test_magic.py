@@ -40,6 +40,12 @@ def notebook():
     notebook.manager.shutdown_kernel()
 
 
+def test_a_huge_last_expression_or_display_is_cut(notebook):
+    for cell in "'x' * 10**7", "from IPython.display import HTML\ndisplay(HTML('x' * 10**7))":
+        text = notebook.run(f"%%ranks 0\n{cell}")
+        assert len(text) < 25_000 and "left out" in text and not notebook.displays
+
+
 def test_output_is_labelled_ordered_and_folded(notebook):
     cell = "%%ranks\nfor i in range(3):\n    time.sleep(0.01 * (3 - rank()))\n    print(i, rank() == 1)"
     lines = [

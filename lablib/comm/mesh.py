@@ -235,7 +235,7 @@ def all_ranks(mesh: Mesh) -> Axis:
 def check_listable(count: int, what: str) -> None:
     if count > MAX_LISTED:
         raise ValueError(
-            f"this needs a list of {count:,} {what}, and the limit is {MAX_LISTED:,}: use a smaller axis. "
+            f"this needs a list of {count:,} {what}, and the limit is {MAX_LISTED:,}: ask for fewer. "
             "Sizes, positions, local shapes and costs work on a mesh of any size."
         )
 

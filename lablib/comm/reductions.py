@@ -20,9 +20,11 @@ _FLOAT8 = {
     torch.float8_e8m0fnu,
 }
 _NUMBERS = {torch.float16, *WIDE_RANGE, *_COMPLEX, *_INTEGERS, *_SIGNED_OF, *_FLOAT8}
+_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 _STEPS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
+@functools.cache
 def check_reduction(op: str, dtype: torch.dtype) -> None:
     if op not in OPS:
         raise ValueError(f"op={op!r} is not one of {list(OPS)}")
@@ -34,15 +36,15 @@ def check_reduction(op: str, dtype: torch.dtype) -> None:
 
 def combine(xs: Sequence[Tensor], op: str) -> Tensor:
     """A new tensor. The terms are taken in order, so every rank that does this gets the same bits."""
-    dtype = xs[0].dtype
     if op == "mean":
         return _mean(xs)
+    if len(xs) == 1:
+        return xs[0].clone()
+    dtype = xs[0].dtype
     if dtype in _FLOAT8:
         return combine([x.float() for x in xs], op).to(dtype)
     if dtype in _SIGNED_OF:
         return _combine_unsigned(xs, op)
-    if len(xs) == 1:
-        return xs[0].clone()
     return functools.reduce(_STEPS[op], xs)
 
 
@@ -61,17 +63,24 @@ def _mean(xs: Sequence[Tensor]) -> Tensor:
     dtype = xs[0].dtype
     if dtype in WIDE_RANGE:
         scale = headroom(len(xs))
-        total = xs[0] * scale
+        total = xs[0] * _number(scale, dtype)
         for x in xs[1:]:
             total.add_(x, alpha=scale)
         return scaled_sum_to_mean(total, len(xs))
     # Scaling would flush float16's small values to zero, and an integer's too.
-    wider = {torch.float16: torch.float32, torch.complex32: torch.complex64}.get(dtype, torch.float64)
-    total = xs[0].to(wider)
+    wider = _WIDER.get(dtype, torch.float64)
+    total = xs[0].to(dtype=wider)
     for x in xs[1:]:
-        total.add_(x.to(wider) if dtype in _FLOAT8 else x)
+        total.add_(x.to(dtype=wider))
     has_fractions = dtype.is_floating_point or dtype.is_complex
-    return total.div_(len(xs)).to(dtype if has_fractions else torch.get_default_dtype())
+    total.div_(_number(len(xs), wider))
+    return total.to(dtype=dtype if has_fractions else torch.get_default_dtype())
+
+
+@functools.cache
+def _number(value: float, dtype: torch.dtype) -> Tensor:
+    """torch would convert a Python number at each use, which takes longer than a small message's arithmetic."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def _combine_unsigned(xs: Sequence[Tensor], op: str) -> Tensor:

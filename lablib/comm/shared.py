@@ -52,6 +52,7 @@ class Room:
     def __init__(self, segment: Segment) -> None:
         self.segment, me, n = segment, segment.me, len(segment.ranks)
         others = [i for i in range(n) if i != me]
+        self._others = others
         self._posts = [segment.semaphore(_ARRIVED, me, i) for i in others]
         self._waits = [(segment.semaphore(_ARRIVED, i, me), segment.ranks[i]) for i in others]
         labels = [segment.bytes[i * _SLOT :][:_LABEL] for i in range(2 * n)]
@@ -79,8 +80,8 @@ class Room:
             if missed(semaphore):
                 segment.wait(semaphore, peer, call)
         self._turn, segment.broken = 1 - self._turn, False
-        for theirs in labels:
-            if theirs.tobytes() != label:
+        for i in self._others:
+            if labels[i].tobytes() != label:
                 if call.op != "all_to_all":  # whose ranks may well pass different shapes
                     _disagree(dict(zip(segment.ranks, labels)))
                 return None

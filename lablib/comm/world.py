@@ -20,13 +20,13 @@ _assigned_device: torch.device | None = None
 
 
 def default_group() -> dist.ProcessGroup | None:
-    return c10d._world.default_pg
+    return c10d._world._default_pg  # every message asks, and the property around it is slow
 
 
 @eager
 def position() -> tuple[int, int]:
     """This process's rank, and the size of the world."""
-    return _position_in(group) if (group := c10d._world.default_pg) is not None else launcher.position()
+    return _position_in(group) if (group := c10d._world._default_pg) is not None else launcher.position()
 
 
 @functools.lru_cache(maxsize=1)  # every message asks

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MAX_RANKS = 1024
+MAX_ACTIONS = 300_000
+
 
 class Action(NamedTuple):
     """Kind "F" is a forward pass and "B" a backward pass, which may leave the weights' gradients to a "W"."""
@@ -65,28 +68,34 @@ class Schedule:
 
     def __init__(self, rows: Iterable[str | Iterable[tuple[str, int, int]]]) -> None:
         if isinstance(rows, str):
-            rows = [line for line in rows.splitlines() if line.strip()]
+            rows = (line[0] for line in re.finditer(r"\S[^\n\r]*", rows))
         read = (_parse(row, rank) if isinstance(row, str) else row for rank, row in enumerate(rows))
-        vars(self)["rows"] = tuple(tuple(Action(*action) for action in row) for row in read)
+        kept: list[tuple[Action, ...]] = []
+        actions = 0
+        for row in read:
+            kept.append(tuple(Action(*action) for action in itertools.islice(row, MAX_ACTIONS + 1 - actions)))
+            actions += len(kept[-1])
+            _check_size(len(kept), actions)
+        vars(self)["rows"] = tuple(kept)
         self._check_complete()
         self.simulate()
 
     @staticmethod
     def gpipe(ranks: int, microbatches: int) -> "Schedule":
         """All forward passes, then all backward passes."""
-        return _alternate(ranks, microbatches, 1, [microbatches] * _count(ranks))
+        return _alternate(ranks, microbatches, 1, [microbatches] * _ranks(ranks))
 
     @staticmethod
     def one_f_one_b(ranks: int, microbatches: int) -> "Schedule":
         """Just enough forward passes to fill the pipeline, then one forward and one backward in turn."""
-        return _alternate(ranks, microbatches, 1, [ranks - rank - 1 for rank in range(_count(ranks))])
+        return _alternate(ranks, microbatches, 1, [ranks - rank - 1 for rank in range(_ranks(ranks))])
 
     @staticmethod
     def interleaved(ranks: int, microbatches: int, *, chunks: int = 2) -> "Schedule":
         """1F1B where each rank holds `chunks` smaller stages, so that a microbatch goes round that many times."""
         if chunks == 1:
             return Schedule.one_f_one_b(ranks, microbatches)
-        warmups = [2 * (ranks - rank - 1) + (chunks - 1) * ranks for rank in range(_count(ranks))]
+        warmups = [2 * (ranks - rank - 1) + (chunks - 1) * ranks for rank in range(_ranks(ranks))]
         return _alternate(ranks, microbatches, chunks, warmups)
 
     @property
@@ -111,8 +120,9 @@ class Schedule:
         if odd := [a for a in counts if a.kind not in ("F", "B", "W") or min(a.microbatch, a.stage) < 0]:
             raise ValueError(f"{odd[0]} is no action: the kinds are F, B and W, and numbers start at 0")
         kinds = "FBW" if any(action.kind == "W" for action in counts) else "FB"
+        stages = min(max(homes)[0], len(homes)) + 1  # if there is a gap, it comes no later than this
         for microbatch in range(self.microbatches):
-            for stage, kind in itertools.product(range(max(homes)[0] + 1), kinds):
+            for stage, kind in itertools.product(range(stages), kinds):
                 if (n := counts[action := Action(kind, microbatch, stage)]) != 1:
                     raise ValueError(
                         f"{action} appears {n} times; each microbatch needs one {kind} at each stage"
@@ -162,8 +172,10 @@ class Schedule:
         return "\n".join([*lines, "Move each needed action ahead of the one that blocks it."])
 
     def __repr__(self) -> str:
+        one_stage_each = len(self.placement) == len(self.rows)
+
         def word(action: Action, rank: int) -> str:
-            return str(action).removesuffix(f"@{rank}" if len(self.placement) == len(self.rows) else "")
+            return str(action).removesuffix(f"@{rank}" if one_stage_each else "")
 
         rows = (" ".join(word(action, rank) for action in row) for rank, row in enumerate(self.rows))
         return "Schedule([\n" + "".join(f"    {row!r},\n" for row in rows) + "])"
@@ -181,25 +193,43 @@ def input_of(action: Action, stages: int) -> Action | None:
 
 def _alternate(ranks: int, microbatches: int, chunks: int, warmups: list[int]) -> Schedule:
     """Each rank does its warm-up of forward passes, then forward and backward in turn, then what is left."""
-    # Microbatches go through the chunks in groups of `ranks`. Fill the last group with dummies, and drop them after.
-    groups = [range(first, first + ranks) for first in range(0, _count(microbatches), ranks)]
-    order = [(m, chunk) for group in groups for chunk in range(_count(chunks)) for m in group]
+    _check_size(ranks, 2 * ranks * _count(chunks) * _count(microbatches))
+    # Microbatches go through the chunks in groups of `ranks`. A short last group leaves some turns empty.
+    turns = sorted(
+        ((m // ranks * chunks + chunk) * ranks + m % ranks, m, chunk)
+        for m in range(microbatches)
+        for chunk in range(chunks)
+    )
     rows = []
     for rank, warmup in enumerate(warmups):
-        forwards = [Action("F", m, chunk * ranks + rank) for m, chunk in order]
-        backwards = [Action("B", m, (chunks - 1 - chunk) * ranks + rank) for m, chunk in order]
-        row = [*forwards[:warmup], *itertools.chain(*itertools.zip_longest(forwards[warmup:], backwards))]
-        rows.append([action for action in row if action and action.microbatch < microbatches])
+        forwards = [(turn, "F", m, chunk) for turn, m, chunk in turns]
+        # Each backward pass comes just after the forward pass that is `warmup` turns ahead of it.
+        backwards = [(turn + warmup + 0.5, "B", m, chunks - 1 - chunk) for turn, m, chunk in turns]
+        in_order = sorted([*forwards, *backwards])
+        rows.append([(kind, m, chunk * ranks + rank) for _, kind, m, chunk in in_order])
     return Schedule(rows)
 
 
 def _parse(row: str, rank: int) -> Iterable[Action]:
-    for word in row.replace(",", " ").split():
+    for word in (found[0] for found in re.finditer(r"[^\s,]+", row)):
         if not (match := re.fullmatch(r"([FBW])(\d{1,6})(?:@(\d{1,4}))?", word.upper())):
             raise ValueError(
-                f"cannot read {word!r} in row {rank}: write F0, B0 or W0, with @stage if it is not {rank}"
+                f"cannot read {word[:40]!r} in row {rank}: write F0, B0 or W0, with @stage if it is not {rank}"
             )
         yield Action(match[1], int(match[2]), int(match[3] or rank))
+
+
+def _check_size(ranks: int, actions: int) -> None:
+    if ranks > MAX_RANKS or actions > MAX_ACTIONS:
+        raise ValueError(
+            f"a schedule holds up to {MAX_RANKS:,} ranks and {MAX_ACTIONS:,} actions, where a microbatch makes "
+            "two at each stage: use fewer ranks, chunks or microbatches"
+        )
+
+
+def _ranks(n: int) -> int:
+    _check_size(_count(n), 0)
+    return n
 
 
 def _count(n: int) -> int:

@@ -1,7 +1,7 @@
 """Price every (dp, pp, tp) mesh with the roofline, the ring model and the schedule simulator, and rank them."""
 
 import functools
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,11 @@ from ..comm import Axis, Mesh
 from ..pipeline.schedule import Schedule
 from ..sharding.cost import collective_time
 from .hardware import HARDWARE, Hardware
+from .limits import MAX_WORK, check_config, check_counts, check_work
 from .memory import Memory, training_memory
 from .work import Shard, Work, neox_decoding, neox_training, t5_training
 
-_one_f_one_b = functools.lru_cache(128)(Schedule.one_f_one_b)
+_one_f_one_b = functools.lru_cache(32)(Schedule.one_f_one_b)
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,14 +72,16 @@ def plan_training(
         raise ValueError(
             f"the planner prices ZeRO stages 0 and 1, not {zero!r}; estimate_memory sizes all four"
         )
+    shapes = [shape for shape in _shapes(config, devices) if shape[0] * microbatch <= batch]
+    microbatches = {dp: -(-batch // (dp * microbatch)) for dp, _, _ in shapes}
+    check_work([(pp, min(pp, microbatches[dp])) for dp, pp, _ in shapes])
     plans = []
-    for mesh in _meshes(config, hardware, devices):
-        dp, pp, tp = mesh.shape
-        if dp * microbatch <= batch:
-            sizes = config, Shard(tp, dtype.itemsize), pp, microbatch, length
-            stages = t5_training(*sizes, target) if config.model_type == "t5" else neox_training(*sizes)
-            m = -(-batch // (dp * microbatch))
-            plans.append(price_training(stages, hardware, mesh, m, batch * length, dtype.itemsize, zero))
+    for dp, pp, tp in shapes:
+        mesh = hardware.mesh(dp, pp, tp)
+        sizes = config, Shard(tp, dtype.itemsize), pp, microbatch, length
+        stages = t5_training(*sizes, target) if config.model_type == "t5" else neox_training(*sizes)
+        m = microbatches[dp]
+        plans.append(price_training(stages, hardware, mesh, m, batch * length, dtype.itemsize, zero))
     return _ranked(plans, hardware)
 
 
@@ -143,9 +146,12 @@ def plan_decoding(
     length: the tokens that each row has in the cache.
     """
     hardware = _check(config, ("gpt_neox",), hardware, devices=devices, batch=batch, length=length)
+    shapes = _shapes(config, devices)
+    # Dealing out ten layers takes about as long as simulating one microbatch.
+    check_work([(pp, (config.num_hidden_layers - pp) // 10) for _, pp, _ in shapes])
     plans = []
-    for mesh in _meshes(config, hardware, devices):
-        _, pp, tp = mesh.shape
+    for dp, pp, tp in shapes:
+        mesh = hardware.mesh(dp, pp, tp)
         options = []
         for m in {1, min(pp, batch)}:  # microbatches keep all stages busy, but each reads the weights again
             stages = neox_decoding(config, Shard(tp, dtype.itemsize), pp, -(-batch // m), length)
@@ -182,12 +188,15 @@ def _send_seconds(nbytes: int, pp: Axis) -> float:
     return alpha + beta * nbytes if nbytes else 0
 
 
-def _meshes(config: Any, hardware: Hardware, devices: int) -> Iterator[Mesh]:
+def _shapes(config: Any, devices: int) -> list[tuple[int, int, int]]:
+    """Every (dp, pp, tp) that leaves each rank a head and each stage a layer."""
     layers = config.num_hidden_layers + getattr(config, "num_decoder_layers", 0)
-    for tp in range(1, config.num_attention_heads + 1):
-        for pp in range(1, layers + 1):
-            if devices % (pp * tp) == 0:
-                yield hardware.mesh(devices // (pp * tp), pp, tp)
+    tps = [tp for tp in range(1, config.num_attention_heads + 1) if devices % tp == 0]
+    pps = [pp for pp in range(1, layers + 1) if devices % pp == 0]
+    pairs = ((pp, tp) for tp in tps for pp in pps if devices % (pp * tp) == 0)
+    shapes = [(devices // (pp * tp), pp, tp) for pp, tp in itertools.islice(pairs, MAX_WORK)]
+    check_work([(1, 0)] * len(shapes))  # too many, even if each were the simplest
+    return shapes
 
 
 def _ranked(plans: list[Deployment], hardware: Hardware) -> list[Deployment]:
@@ -211,6 +220,8 @@ def _check(config: Any, families: tuple[str, ...], hardware: str | Hardware, **c
     for name, count in counts.items():
         if type(count) is not int or count < 1:
             raise ValueError(f"{name} is a whole number from 1 up, not {count!r}")
+    check_counts(**counts)
+    check_config(config)
     if not isinstance(hardware, Hardware) and hardware not in list(HARDWARE):
         raise ValueError(f"hardware is a Hardware(...) or one of {list(HARDWARE)}, not {hardware!r}")
     return hardware if isinstance(hardware, Hardware) else HARDWARE[hardware]

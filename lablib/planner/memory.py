@@ -7,6 +7,7 @@ import torch
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..policies.engine import check_mesh
+from .limits import check_config, check_counts
 from .work import Shard, neox_training
 
 
@@ -56,6 +57,8 @@ def estimate_memory(
         raise ValueError(
             f"the model has only {config.num_attention_heads} heads and {config.num_hidden_layers} layers"
         )
+    check_config(config)
+    check_counts(tokens=tokens)
     stages = neox_training(config, Shard(tp.size, dtype.itemsize, tp.index_of(rank)), count, 1, tokens)
     mine = [stage for stage, home in zip(stages, schedule.placement) if home == position]
     weights = sum(stage.weights - stage.tied for stage in mine) + max(stage.tied for stage in mine)

@@ -38,7 +38,7 @@ class Shard:
     index: int = 0
 
     def share(self, n: int) -> int:
-        return deal(n, self.tp)[self.index]
+        return n // self.tp + (self.index < n % self.tp)
 
     def matmul(self, tokens: int, weights: int) -> Work:
         return Work(weights=weights, flops=2 * tokens * weights, read=weights * self.itemsize)

@@ -136,7 +136,9 @@ def _check(size: int, timeout: float, threads: int | None) -> None:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}")
     if timeout > _MAX_TIMEOUT:
-        raise ValueError(f"timeout is at most {_MAX_TIMEOUT:g} s, which is as good as for ever; got {timeout}")
+        raise ValueError(
+            f"timeout is at most {_MAX_TIMEOUT:g} s, which is as good as for ever; got {timeout}"
+        )
     most = max(_MAX_THREADS, host.cores())
     if (threads or 1) > most:
         raise ValueError(f"a rank has at most {most} threads, not {threads}; leave it out to share the cores")

@@ -12,11 +12,14 @@ import torch
 from .. import comm
 from ..comm import Axis, Mesh, shared, world
 from ..comm.mesh import all_ranks
+from ..runtime import host
 from ..runtime.cluster import Cluster, current_cluster
 from .cost import ring
 from .steps import COLLECTIVES
 
 SIZES = tuple(4**i << 10 for i in range(1, 8))  # 4 KiB to 16 MiB
+_MAX_TIMINGS = 2_000
+_MAX_BYTES = 64 << 30
 Fit = tuple[str, int, float, float]  # op, axis, alpha, beta
 
 
@@ -70,6 +73,11 @@ def calibrate(
 
     sizes: the bytes of the whole tensors to time. Each rank needs about four times the largest in memory.
     """
+    if len(sizes) * max(repeats, 1) > _MAX_TIMINGS or sum(sizes) * repeats > _MAX_BYTES:
+        raise ValueError(
+            f"calibrate times up to {_MAX_TIMINGS:,} sizes × repeats, of {_MAX_BYTES >> 30} GiB in all: "
+            "use fewer or smaller sizes, or fewer repeats"
+        )
     if len(set(sizes)) < 2 or min(sizes) < 4 or repeats < 1:
         raise ValueError(
             f"a fit needs two or more sizes of 4 bytes or more, and a repeat; got {sizes} and {repeats}"
@@ -85,6 +93,7 @@ def calibrate(
 def measure(mesh: Mesh, sizes: Sequence[int], repeats: int) -> list[Sample]:
     """On every rank. All get the same samples: for each call the slowest rank, then the median of the repeats."""
     everyone = all_ranks(mesh)
+    _check_room(max(sizes), everyone)
     cases = [
         (op, axis, size, short_cut)
         for axis in range(mesh.ndim)
@@ -105,6 +114,18 @@ def measure(mesh: Mesh, sizes: Sequence[int], repeats: int) -> list[Sample]:
         Sample(op, axis, 4 * _elements(op, size, mesh[axis]), taken, short_cut)
         for (op, axis, size, short_cut), taken in zip(cases, typical)
     ]
+
+
+def _check_room(largest: int, everyone: Axis) -> None:
+    """A GPU raises when it is full, but a host kills a rank. All go by the tightest host, so all refuse alike."""
+    if everyone.size == 1 or world.device().type != "cpu":
+        return
+    own = torch.tensor(host.free_memory() // world.ranks_on_this_host(), device=world.device())
+    most = int(comm.all_reduce(own, everyone, op="min")) // 4
+    if largest > most:
+        raise ValueError(
+            f"free memory allows sizes of up to {most:,} bytes, not {largest:,}: use smaller ones"
+        )
 
 
 def _has_short_cut(axis: Axis, everyone: Axis) -> bool:

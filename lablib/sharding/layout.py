@@ -14,10 +14,12 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis, Mesh
 from ..comm.collectives import chunk_sizes
+from ..comm.mesh import check_listable
 from . import dtensor
 from .spec import ShardingSpec, spec_error
 
 Cuts = tuple[tuple[int, ...], ...]  # of one dimension: for each fused part, the size of each block
+_MAX_CUTS = 1 << 26  # parts × parts × blocks, which is the work of finding one rank's ranges
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -68,6 +70,9 @@ class Layout:
             return None
         length, blocks = self.shape[dim], self.axis(dim).size
         lengths = part_lengths(length, 1 if parts is None else parts)
+        check_listable(len(lengths) * blocks, "blocks")
+        if blocks > 1 and len(lengths) ** 2 * blocks > _MAX_CUTS:
+            raise ValueError(f"{len(lengths):,} parts of {blocks:,} blocks are too many: fuse fewer tensors")
         if sizes is None:
             sizes = [self._chunks(dim, part) for part in lengths]
         elif not (sizes and isinstance(sizes[0], Sequence)):
@@ -81,6 +86,7 @@ class Layout:
         return None if blocks == 1 or cuts == (self._chunks(dim, length),) else cuts
 
     def _chunks(self, dim: int, length: int) -> tuple[int, ...]:
+        check_listable(self.axis(dim).size, "blocks")
         sizes = [length]
         for axis in self.spec.dims[dim]:
             sizes = [block for size in sizes for block in chunk_sizes(size, self.mesh.shape[axis])]
@@ -109,7 +115,19 @@ class Layout:
         return tuple(result)
 
     def local_shape(self, rank: int | None = None) -> tuple[int, ...]:
-        return tuple(sum(map(len, ranges)) for ranges in self.ranges(rank))
+        coords = self.mesh.coords(rank) if self.shape else ()
+        shape = []
+        for dim, cuts in enumerate(self._cuts):
+            length = self.shape[dim]
+            if cuts:
+                block = self.axis(dim).index if rank is None else self.axis(dim).index_of(rank)
+                length = sum(part[block] for part in cuts)
+            else:  # the one block that we need, without a list of them all
+                for axis in self.spec.dims[dim]:
+                    full = longest_chunk(length, [axis], self.mesh)
+                    length = max(0, min(full, length - coords[axis] * full))
+            shape.append(length)
+        return tuple(shape)
 
     def nbytes(self, rank: int | None = None) -> int:
         """The size of one rank's block."""
@@ -200,6 +218,7 @@ def longest_chunk(length: int, axes: Sequence[int], mesh: Mesh) -> int:
 
 
 def part_lengths(length: int, parts: int | Sequence[int]) -> list[int]:
+    check_listable(parts if isinstance(parts, int) else len(parts), "parts")
     lengths = [length // max(parts, 1)] * parts if isinstance(parts, int) else list(parts)
     if sum(lengths) != length or min(lengths, default=-1) < 0:
         raise ValueError(f"parts={parts} does not make up a dimension of length {length}")
@@ -208,6 +227,7 @@ def part_lengths(length: int, parts: int | Sequence[int]) -> list[int]:
 
 def deal(items: int, hands: int) -> list[int]:
     """Counts that differ by one at most: 6 heads over 4 ranks is 2, 2, 1, 1."""
+    check_listable(hands, "blocks")
     return [items // hands + (hand < items % hands) for hand in range(hands)]
 
 

@@ -9,6 +9,7 @@ import torch
 
 from .. import comm
 from ..comm import Axis, world
+from ..comm.eager import eager
 from ..comm.mesh import check_axis
 
 _REMEMBERED = 4096  # uses of one stream that activation checkpointing can replay
@@ -18,6 +19,7 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+@eager
 def _draw() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 

@@ -15,6 +15,8 @@ from .layout import Layout, longest_chunk
 from .spec import ShardingSpec
 from .steps import COLLECTIVES, CommPattern, CommSpec, Dims
 
+_MAX_SEARCH = 2_400_000  # steps that one search may try, each counted once for every axis and dimension
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class ReshardPlan:
@@ -126,6 +128,7 @@ class Roads:
         self._merges = model != "colossalai"  # its steps each use one axis
         odd = frozenset(dim for dim, cuts in enumerate(source._cuts) if cuts)
         self.start: Place = source.spec.dims, source.spec.partial, odd
+        self._tries_left = _MAX_SEARCH // (source.mesh.ndim + len(source.shape))
         self._block = functools.cache(self._largest_block)
         self._price = functools.cache(
             lambda op, n, axes: price(op, n, source.dtype.itemsize, source.mesh, axes, model)
@@ -147,6 +150,12 @@ class Roads:
     def leaving(self, place: Place) -> Iterator[tuple[CommSpec, Place]]:
         dims, partial, odd = place
         for step in self._steps(dims, partial, odd):
+            self._tries_left -= 1
+            if self._tries_left < 0:
+                raise ValueError(
+                    f"there are too many ways to reshard {len(dims)} dimensions over {self._source.mesh.ndim} "
+                    "mesh axes. Merge some axes, or give the steps yourself: ReshardPlan(layout, steps)."
+                )
             if step.shard_dim not in odd and (self._merges or len(step.axes) == 1 or step.gather_dim in odd):
                 yield step, (*step._move(dims, partial), odd and odd - {step.gather_dim})
 

@@ -26,7 +26,7 @@ from .style import (
     rank_color,
     tint,
 )
-from .tokens import label, spell, words_of
+from .tokens import encode, label, spell, words_of
 
 _LEFT, _RIGHT = 76, WIDTH - 20
 
@@ -34,14 +34,13 @@ _LEFT, _RIGHT = 76, WIDTH - 20
 def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: int = 6) -> Explorer:
     """Which tokens are in the cache after each step, and which layers and heads of them each rank keeps."""
     config, tokenizer = decoder.config, words_of(decoder)
+    no_room = ValueError("the picture has room for 1 to 6 prompts, each of 16 tokens with its new ones")
+    if not 0 < len(prompts) <= 6 or max_new_tokens < 1:
+        raise no_room
+    given = [encode(tokenizer, prompt) for prompt in prompts]
+    if not all(0 < len(ids) <= 16 - max_new_tokens for ids in given):
+        raise no_room
     new = [beams[0] for beams in decoder.generate(prompts, max_new_tokens, eos_token_id=[]).tokens]
-    given = [tokenizer.encode(prompt) for prompt in prompts]
-    if not (
-        0 < len(given) <= 6
-        and max_new_tokens > 0
-        and all(0 < len(ids) <= 16 - max_new_tokens for ids in given)
-    ):
-        raise ValueError("the picture has room for 1 to 6 prompts, each of 16 tokens with its new ones")
     cells = sum(len(ids) + max_new_tokens - 1 for ids in given)
     pitch = min(70, (_RIGHT - _LEFT) / (max(map(len, given)) + max_new_tokens))
 

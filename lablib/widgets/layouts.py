@@ -16,11 +16,15 @@ from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture, Point, format_bytes, rank_color, tint
 
 MAX_RANKS = 64
+_MAX_BLOCKS = 256
 Block = tuple[range, ...]  # one range of indices per dimension
 
 
 def blocks_of(layout: Layout, rank: int) -> list[Block]:
-    return [block for block in itertools.product(*layout.ranges(rank)) if all(block)]
+    ranges = [[part for part in parts if part] for parts in layout.ranges(rank)]
+    if math.prod(map(len, ranges)) > _MAX_BLOCKS:
+        raise ValueError(f"a picture holds up to {_MAX_BLOCKS} blocks of each rank: draw fewer fused parts")
+    return list(itertools.product(*ranges))
 
 
 class TensorBox:

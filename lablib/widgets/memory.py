@@ -12,6 +12,7 @@ from .explorer import Explorer
 from .style import LINE, MUTED, Canvas, Picture, format_bytes, ink_on, rank_color, tint
 
 _SHADES = dict(zip(Memory._fields, (-0.35, 0, 0.45, 0.8)))
+_MAX_STAGES = 128
 
 
 def draw_memory(
@@ -19,7 +20,11 @@ def draw_memory(
 ) -> Picture:
     """One bar for each pipeline stage, beside one for a single device that runs a microbatch at a time."""
     options: Any = {"tokens": tokens, "dtype": dtype}
-    schedule = Schedule.one_f_one_b(mesh["pp"].size, microbatches)
+    stages = mesh["pp"].size
+    if stages > _MAX_STAGES:
+        raise ValueError(f"the picture holds up to {_MAX_STAGES} stages, not {stages}")
+    # Under 1F1B, no rank holds more microbatches than there are stages.
+    schedule = Schedule.one_f_one_b(stages, min(microbatches, stages))
     bars = [("one device", "#59636E", estimate_memory(config, Mesh(), **options))]
     for stage, rank in enumerate(mesh["pp"].ranks_of(0)):
         memory = estimate_memory(config, mesh, rank=rank, schedule=schedule, zero=zero, **options)

@@ -20,6 +20,9 @@ from PIL import Image, ImageDraw, ImageFont
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666")
 INK, MUTED, LINE, BLANK = "#1F2328", "#59636E", "#B6BEC8", "#F3F5F7"
 WIDTH = 820  # CSS pixels: a notebook's column on a laptop
+_MAX_SHAPES = 100_000
+_MAX_TEXT = 1_000  # characters, which is far more than fit across a picture
+_MAX_HEIGHT = 10_000
 _SHARPNESS = 1.5  # image pixels per CSS pixel
 _DPI = 100 * _SHARPNESS
 _ALIGN = {"left": 0, "top": 0, "center": 0.5, "right": 1, "bottom": 1}
@@ -113,6 +116,8 @@ class Canvas:
     """A drawing in CSS pixels, with y downwards. Shapes are painted in the order in which they are added, then text."""
 
     def __init__(self, height: float, width: float = WIDTH) -> None:
+        if height > _MAX_HEIGHT:
+            raise ValueError(f"this picture would be {height:,.0f} pixels high: draw fewer ranks or rows")
         self.figure = Figure((width / 100, height / 100), dpi=_DPI, facecolor="white")
         self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
         self.axes.set_axis_off()
@@ -121,6 +126,10 @@ class Canvas:
         self._texts: list[Stamp] = []
 
     def polygon(self, points: Sequence[Point], fill: str, edge: str = "white", hatch: bool = False) -> None:
+        if len(self._shapes) == _MAX_SHAPES:
+            raise ValueError(
+                f"a picture holds up to {_MAX_SHAPES:,} shapes, and this needs more: draw a smaller case"
+            )
         self._shapes.append((points, fill, edge, hatch))
 
     def box(
@@ -131,7 +140,7 @@ class Canvas:
     def text(self, x: float, y: float, words: str, size: float = 9, color: str = INK, **more: Any) -> None:
         """`more` is ha, va, weight, family, rotation or linespacing, as in matplotlib."""
         ha, va = more.pop("ha", "center"), more.pop("va", "center")
-        mask = _stencil(words, size, ha, **more)
+        mask = _stencil(words[:_MAX_TEXT], size, ha, **more)
         corner = x * _SHARPNESS - mask.width * _ALIGN[ha], y * _SHARPNESS - mask.height * _ALIGN[va]
         self._texts.append((to_hex(color), (round(corner[0]), round(corner[1])), mask))
 

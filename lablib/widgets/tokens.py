@@ -14,6 +14,7 @@ from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture
 
 _BARS = 14
+_MAX_PROMPT = 200_000  # characters
 
 
 def words_of(decoder: Decoder) -> Tokenizer:
@@ -22,6 +23,13 @@ def words_of(decoder: Decoder) -> Tokenizer:
             "this view needs a whole Decoder with a tokenizer: Decoder.from_pretrained(name), here"
         )
     return decoder.tokenizer
+
+
+def encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """A text that no picture could hold is refused before the time is spent to tokenise it."""
+    if len(prompt) > _MAX_PROMPT:
+        raise ValueError(f"type a shorter prompt: this one has {len(prompt):,} characters")
+    return tokenizer.encode(prompt)
 
 
 def label(text: str, most: int) -> str:
@@ -47,7 +55,7 @@ def sampling_explorer(
 
     @functools.lru_cache(8)
     def logits_after(text: str) -> Any:
-        if not 0 < len(ids := tokenizer.encode(text)) <= 256:
+        if not 0 < len(ids := encode(tokenizer, text)) <= 256:
             raise ValueError("type a prompt of 1 to 256 tokens")
         return decoder.logits([ids])[0, -1].clone()
 

@@ -14,6 +14,7 @@ from ...comm import Mesh
 from ..layout import Layout
 from ..reshard import ReshardPlan, plan_reshard
 from .graph import Node, export, read_graph
+from .limits import check_module
 from .program import BYTES, GAP, SECONDS, Program, Table
 from .strategies import ShardingStrategy, StrategiesVector, block_bytes, build_vectors
 
@@ -117,6 +118,8 @@ class Problem:
             raise ValueError(
                 f"optimizer is one of {list(_COPIES)} and flops is positive; got {optimizer!r} and {flops}"
             )
+        if isinstance(module, nn.Module):  # `export` refuses anything else
+            check_module(module)
         nodes = list(dict.fromkeys(read_graph(export(module, inputs), module, inputs).values()))
         self.mesh, self.vectors = mesh, build_vectors(nodes, mesh, flops, _COPIES[optimizer])
         self._examples = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), inputs)

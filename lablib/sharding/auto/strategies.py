@@ -5,14 +5,14 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...comm import Mesh
 from ..cost import collective_time
 from ..layout import Layout
-from ..reshard import Roads, shortest_routes
 from ..spec import ShardingSpec
+from .conversions import conversion
 from .graph import Node
+from .limits import check_choices, check_tables
 from .rules import Labels, Rule
 
 Choice = tuple[Hashable | None, ...]  # for each mesh axis, the label that it splits
@@ -125,39 +125,40 @@ def build_vectors(
     for node in nodes:
         for producer in node.inputs:
             vectors[producer].following_nodes.append(node)
+    rules = {node: _rule_of(node) for node in nodes}
+    check_choices(rules.values(), mesh)
+    options = {node: list(choices(rules[node], _shapes_of(node), mesh)) for node in nodes}
+    check_tables({node: len(own) for node, own in options.items()}, mesh)
+
+    @functools.cache
+    def conversions(producer: Node, needed: ShardingSpec, user: Node) -> list[float]:
+        return [conversion(producer, s.output_sharding_spec, needed, user, mesh) for s in vectors[producer]]
+
     for node, vector in vectors.items():
-        shapes = [tensor.shape or () for tensor in (*node.inputs, node)]
-        whole = [(None,) * len(shape) for shape in shapes]
-        work = math.prod(shapes[-1]) if node.inputs else 0
-        rule = node.rule or Rule(tuple(whole[:-1]), whole[-1], "whole", work)
-        if node.op == "parameter":
-            units: dict[Hashable, int] = {dim: math.gcd(*parts) for dim, parts in node.parts.items()}
-            rule = Rule((), tuple(range(len(shapes[-1]))), "parameter", units=units)
-        for choice in choices(rule, shapes, mesh):
-            strategy = strategy_for(node, rule, choice, mesh, flops)
+        for choice in options[node]:
+            strategy = strategy_for(node, rules[node], choice, mesh, flops)
             strategy.memory_cost *= copies if node.op == "parameter" and node.needs_grad else 1
             strategy.resharding_costs = [
-                [conversion(producer, s.output_sharding_spec, needed, node, mesh) for s in vectors[producer]]
+                list(conversions(producer, needed, node))
                 for producer, needed in zip(node.inputs, strategy.input_shardings or ())
             ]
             vector.strategies.append(strategy)
     return vectors
 
 
-def conversion(tensor: Node, made: ShardingSpec, needed: ShardingSpec, user: Node, mesh: Mesh) -> float:
-    if made == needed:
-        return 0.0
-    if user.pinned or tensor.parts:
-        return math.inf
-    return _conversions(mesh, made, tensor.shape, tensor.dtype, not tensor.returns_grad(user))[needed]
+def _shapes_of(node: Node) -> list[tuple[int, ...]]:
+    return [tensor.shape or () for tensor in (*node.inputs, node)]
 
 
-@functools.lru_cache(maxsize=4096)
-def _conversions(
-    mesh: Mesh, spec: ShardingSpec, shape: Any, dtype: Any, forward_only: bool
-) -> dict[ShardingSpec, float]:
-    routes = shortest_routes(Roads(Layout(mesh, spec, shape, dtype=dtype), (), "physical", forward_only))
-    return {ShardingSpec(dims): cost for (dims, _, _), cost, _ in routes}
+def _rule_of(node: Node) -> Rule:
+    """A parameter can be split along any dimension. Any other node without a rule runs whole."""
+    shapes = _shapes_of(node)
+    if node.op == "parameter":
+        units: dict[Hashable, int] = {dim: math.gcd(*parts) for dim, parts in node.parts.items()}
+        return Rule((), tuple(range(len(shapes[-1]))), "parameter", units=units)
+    whole = [(None,) * len(shape) for shape in shapes]
+    work = math.prod(shapes[-1]) if node.inputs else 0
+    return node.rule or Rule(tuple(whole[:-1]), whole[-1], "whole", work)
 
 
 def block_bytes(node: Node, spec: ShardingSpec, mesh: Mesh) -> int:
