@@ -71,7 +71,7 @@ def test_views_that_share_elements_still_do_and_others_part():
     part += 1
     assert whole.sum() == 2
     storage, part = trip([x.untyped_storage(), x.view(torch.uint8)[3, :2]])
-    assert part.untyped_storage().data_ptr() == storage.data_ptr()
+    assert part.untyped_storage().data_ptr() == storage._untyped_storage.data_ptr()
 
 
 def test_tied_weights_and_other_kinds_of_tensor_arrive():

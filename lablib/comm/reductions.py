@@ -1,7 +1,7 @@
 """The sum, mean, maximum and minimum of the ranks' tensors, for every dtype that has one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,11 @@ _FLOAT8 = {
 }
 _NUMBERS = {torch.float16, *WIDE_RANGE, *_COMPLEX, *_INTEGERS, *_SIGNED_OF, *_FLOAT8}
 _WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
-_STEPS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_STEPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 @functools.cache

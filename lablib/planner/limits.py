@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-MAX_WORK = 400_000  # microbatches that pass a stage, in the simulations of all meshes
+MAX_WORK = 600_000  # microbatches that pass a stage, in the simulations of all meshes
 _PER_STAGE = 10  # counting a stage's weights and messages takes as long as so many of those
 _MAX_PARTS = 100_000  # layers, or heads
 _MAX_DIGITS = 60  # of a count, so that a product of several still fits in a float

@@ -35,7 +35,7 @@ def _trim(views: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         return
     yield from ((x, _packed(x)) for x in views if not x.numel())
     for run in _runs([x for x in views if x.numel()]):
-        start = run[0].storage_offset()
+        start = int(run[0].storage_offset())
         stop = max(map(_stop, run))
         has_gaps = sum(map(_elements, run)) < stop - start
         if has_gaps and not _share_elements(run, start, stop):

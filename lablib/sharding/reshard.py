@@ -15,7 +15,7 @@ from .layout import Layout, longest_chunk
 from .spec import ShardingSpec
 from .steps import COLLECTIVES, CommPattern, CommSpec, Dims
 
-_MAX_SEARCH = 2_400_000  # steps that one search may try, each counted once for every axis and dimension
+_MAX_SEARCH = 9_000_000  # shared among the steps that a search tries, which are slower with more axes
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -128,7 +128,7 @@ class Roads:
         self._merges = model != "colossalai"  # its steps each use one axis
         odd = frozenset(dim for dim, cuts in enumerate(source._cuts) if cuts)
         self.start: Place = source.spec.dims, source.spec.partial, odd
-        self._tries_left = _MAX_SEARCH // (source.mesh.ndim + len(source.shape))
+        self._tries_left = _MAX_SEARCH // (source.mesh.ndim**2 + len(source.shape))
         self._block = functools.cache(self._largest_block)
         self._price = functools.cache(
             lambda op, n, axes: price(op, n, source.dtype.itemsize, source.mesh, axes, model)

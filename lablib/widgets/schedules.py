@@ -10,6 +10,7 @@ from .layouts import MAX_RANKS
 from .style import BLANK, INK, MUTED, WIDTH, Canvas, Picture, format_seconds, ink_on, rank_color, tint
 
 _LEFT, _WIDTH, _LANE = 64, WIDTH - 64 - 76, 30
+_MAX_ACTIONS = 50_000
 _MAKERS = {"GPipe": Schedule.gpipe, "1F1B": Schedule.one_f_one_b, "interleaved 1F1B": Schedule.interleaved}
 
 
@@ -37,6 +38,8 @@ def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None 
     ranks, stages = len(schedule.rows), len(schedule.placement)
     if ranks > MAX_RANKS:
         raise ValueError(f"a picture holds up to {MAX_RANKS} ranks, not {ranks}")
+    if sum(map(len, schedule.rows)) > _MAX_ACTIONS:
+        raise ValueError(f"a picture holds up to {_MAX_ACTIONS:,} actions: draw fewer microbatches")
     ideal, height = schedule.simulate(), 44 + ranks * _LANE
     canvas = Canvas(62 + height * (2 if measured else 1))
     count = f"{schedule.microbatches} microbatch" + "es" * (schedule.microbatches > 1)

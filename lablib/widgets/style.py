@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666")
 INK, MUTED, LINE, BLANK = "#1F2328", "#59636E", "#B6BEC8", "#F3F5F7"
 WIDTH = 820  # CSS pixels: a notebook's column on a laptop
-_MAX_SHAPES = 100_000
+_MAX_SHAPES = 300_000
 _MAX_TEXT = 1_000  # characters, which is far more than fit across a picture
 _MAX_HEIGHT = 10_000
 _SHARPNESS = 1.5  # image pixels per CSS pixel
