@@ -17,6 +17,7 @@ from lablib import (
     ColumnParallelLinear,
     CommPattern,
     FeatureParallelEmbedding,
+    GradScaler,
     Layout,
     Mesh,
     ParallelDropout,
@@ -35,9 +36,11 @@ from lablib import (
     plan_reshard,
     rank,
     sequence_parallel,
+    shard_batch,
     solve,
     split_stages,
     trace,
+    verify,
     vocab_parallel_cross_entropy,
     world_size,
 )
@@ -423,6 +426,32 @@ def neox_generates():
         assert torch.equal(model.generate(ids, **options), expected)
 
 
+def padded_step():
+    """A padded batch through reentrant checkpoints, a scaler and clipping; then `verify`, and a save."""
+    mesh = Mesh(dp=2, tp=world_size() // 2) if world_size() % 2 == 0 else Mesh(tp=world_size())
+    whole, ids = tiny_neox(use_cache=False).float().train(), token_ids(3, 7)
+    model = parallelize(twin(whole), mesh, gather_logits=False)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    batch = {"input_ids": ids, "labels": ids.masked_fill(ids < 20, -100)}
+    assert verify(model, whole, **batch).passed
+
+    scaler, optimizer = GradScaler(), torch.optim.SGD(model.parameters())
+    with trace() as messages:
+        scaler.scale(model(**shard_batch(batch, mesh)).loss).backward()
+    scaler.unscale_(optimizer)
+    whole(**batch).loss.backward()
+    assert_close(
+        clip_grad_norm_(model, 0.1), nn.utils.clip_grad_norm_(whole.parameters(), 0.1), rtol=1e-4, atol=0
+    )
+    assert_same_grads(model, whole)
+    assert mesh["dp"].size == 1 or [e.group for e in messages.events].count(mesh["dp"].ranks) == 1
+    scaler.step(optimizer)
+    full_state_dict(model)  # which refuses copies that differ in any bit
+    model.gpt_neox.layers[1].mlp.act = nn.ReLU()
+    whole.load_state_dict(full_state_dict(model))
+    assert verify(model, whole, ids).first == "gpt_neox.layers.1.mlp.act"
+
+
 def torch_wrappers():
     """DDP, FSDP and DTensor give torch's results on our ranks, and a trace sees their messages."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -453,4 +482,14 @@ def torch_wrappers():
 # Those that call no other library's model code, and so also run with meta as the default device.
 OWN = [collectives, strided_plain_calls, layouts, column_linear, row_linear, vocab_embedding]
 OWN += [feature_embedding, cross_entropy, sequence_parallel_mlp, dropout]
-ALL = [*OWN, patterns, reshards, solved_block, neox, neox_generates, neox_pipeline, torch_wrappers]
+ALL = [
+    *OWN,
+    patterns,
+    reshards,
+    solved_block,
+    neox,
+    neox_generates,
+    neox_pipeline,
+    padded_step,
+    torch_wrappers,
+]

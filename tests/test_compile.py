@@ -24,6 +24,7 @@ from lablib import (
     patterns,
     rank,
     rules,
+    shard_batch,
     trace,
     vocab_parallel_cross_entropy,
 )
@@ -175,6 +176,24 @@ def test_a_split_gpt_neox(two, compiled):
         assert_close(got, want, atol=1e-5, rtol=1e-5)
         (got + want).backward(randn(*want.shape))
         assert_same_grads(split, whole, atol=1e-4, rtol=1e-4)
+
+    two.run(run)
+
+
+def test_a_data_parallel_model_with_a_padded_batch_and_a_layer_added_later(two, compiled):
+    class Tagger(nn.Sequential):
+        def forward(self, ids, labels):
+            return F.cross_entropy(super().forward(ids).flatten(0, 1), labels.view(-1))
+
+    def run():
+        whole, ids = seeded(lambda: Tagger(nn.Embedding(53, 53))), token_ids(2, 6)
+        model = parallelize(copy.deepcopy(whole), Mesh(dp=2))
+        whole.append(seeded(lambda: nn.Linear(53, 53)))
+        model.append(seeded(lambda: nn.Linear(53, 53), seed=rank()))
+        batch = {"ids": ids, "labels": ids.masked_fill(torch.arange(12).view(2, 6) > 7, -100)}
+        whole(**batch).backward()
+        compiled(model)(**shard_batch(batch, Mesh(dp=2))).backward()
+        assert_same_grads(model, whole)
 
     two.run(run)
 

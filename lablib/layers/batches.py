@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..comm import Mesh
+from ..comm.eager import eager
 from ..sharding.layout import deal
 
 Batch = TypeVar("Batch")
@@ -105,7 +106,7 @@ class Labels(Tensor):
     def of(own: Tensor, share: _Share, rows_first: bool = True) -> "Labels":
         labels = own.as_subclass(Labels)
         vars(labels).update(_share=share, _rows_first=rows_first, _as_dealt=own.clone())
-        return labels  # type: ignore[return-value]
+        return labels
 
     def fair_count(self, ignore_index: int | None, weight: Tensor | None = None) -> Tensor:
         """What to divide this replica's sum by, so that the mean over replicas is the whole batch's mean."""
@@ -118,6 +119,7 @@ class Labels(Tensor):
         return torch.as_tensor(total / share.replicas, dtype=torch.float64)
 
     @classmethod
+    @eager
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -174,6 +176,7 @@ def _share_of_the_mean(loss: Callable[..., Tensor], arguments: dict[str, Any]) -
     return (total / count.to(total)).to(losses.dtype)
 
 
+@eager
 def count_targets(target: Tensor, ignore_index: int) -> Tensor:
     """What a mean over `target` divides by."""
     return target.fair_count(ignore_index) if isinstance(target, Labels) else (target != ignore_index).sum()

@@ -26,7 +26,9 @@ def agree_on_copies(modules: Mapping[str, nn.Module], ranks: Axis) -> None:
     weights: dict[Tensor, str] = {}
     buffers: dict[Tensor, str] = {}
     for prefix, module in modules.items():
-        new = {p: prefix + name for name, p in module.named_parameters(recurse=False) if _can_agree(p)}
+        new: dict[Tensor, str] = {
+            p: prefix + name for name, p in module.named_parameters(recurse=False) if _can_agree(p)
+        }
         weights |= new
         if new or is_new(module):
             buffers |= {b: prefix + name for name, b in module.named_buffers(recurse=False) if _has_values(b)}

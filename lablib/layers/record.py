@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
+from ..comm.eager import eager
 from ..comm.mesh import check_axis
 from ..sharding.parameters import ParameterTable, owes_a_sum, place, table_of
 from ..sharding.placement import Placement, placement_of, whole_layout
+from .after_backward import AfterBackward
 from .base import peers
 from .batches import LabelCounts
 from .copies import agree_on_copies, is_new, refuse_unequal_copies
 from .dropout import replace_plain_dropouts
-from .engine_hooks import AfterBackward, eagerly
 from .gradients import reduce_gradients
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -214,7 +215,7 @@ def sequence_parallel(module: Module, axis: Axis) -> Module:
     return module
 
 
-@eagerly
+@eager
 def _share_tokens(module: nn.Module, *_: object) -> None:
     for part in module.modules():
         for name in table_of(part).present():
@@ -234,7 +235,7 @@ def _warn_of_batch_norm(modules: Iterable[nn.Module]) -> None:
         )
 
 
-@eagerly
+@eager
 def _before_forward(model: nn.Module, _: object) -> None:
     record = record_of(model)
     if record is None or record.in_a_step or record.mesh.size == 1:
@@ -244,7 +245,7 @@ def _before_forward(model: nn.Module, _: object) -> None:
         record.settle()
 
 
-@eagerly
+@eager
 def _after_forward(model: nn.Module, _: object, kwargs: dict[str, object], output: object) -> None:
     record = record_of(model)
     if record and record.mesh["dp"].size > 1 and torch.is_grad_enabled():

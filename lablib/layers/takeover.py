@@ -29,8 +29,8 @@ def check_takeover(module: nn.Module, kind: type, *, split: bool, whole_in: bool
     """
     name = type(module).__name__
     for key in "weight", "bias":
-        computed = getattr(module, key, None) is not None and key not in module._parameters
-        if computed or nn.parameter.is_lazy(module._parameters.get(key)):
+        tensor = getattr(module, key, None)
+        if tensor is not None and (key not in module._parameters or nn.parameter.is_lazy(tensor)):
             raise ValueError(
                 f"its {key} is computed (by a parametrization, pruning or a lazy layer) and not stored. "
                 "Make it a plain parameter first, or leave the layer whole."

@@ -148,7 +148,7 @@ class Pipeline:
 def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     used = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
     if used:
-        torch.autograd.backward(*zip(*used))
+        torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
 
 
 def _count_targets(target: Any, rows: int) -> int:

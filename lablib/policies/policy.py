@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..comm import Mesh
+from ..comm.mesh import check_listable
 from ..sharding.layout import Layout
 from ..sharding.placement import is_split, whole_layout
 from .parents import read_parents
@@ -67,6 +68,7 @@ class Policy(Mapping[str, Rule]):
     def preview(self, model: nn.Module, mesh: Mesh) -> Preview:
         """It needs no ranks, and `model` may be on the meta device. It raises what `parallelize` would raise."""
         matched, split = self.match(model), dict[str, Layout]()
+        check_listable(mesh["tp"].size * len(matched), "blocks")
         for name, rule in matched.items():
             module = model.get_submodule(name)
             try:

@@ -183,7 +183,11 @@ class _CutModel(_OneModel):
         last: int,
     ) -> None:
         super().__init__(dict.fromkeys(names, model), mesh, tied=tied)
-        vars(self).update(_names=names, _call=call, _elsewhere=elsewhere, _last=last)
+        self._names = names
+        self._call = call
+        self._last = last
+        self._elsewhere: Elsewhere
+        vars(self)["_elsewhere"] = elsewhere  # not as a child
 
     def forward(self, stage: int, *inputs: Any, **shared: Any) -> Any:
         others = [name for number, own in self._names.items() if number != stage for name in own]

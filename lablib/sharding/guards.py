@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..comm.eager import eager
 from .placement import is_split, layout_of, placement_of
 
 # These update each number from its own gradient alone, so a block's update is the update's block.
@@ -37,6 +38,7 @@ def _are_a_part(parameters: Iterable[Tensor]) -> bool:
     return any(each.is_split or each.layout.mesh["pp"].size > 1 for each in placements)
 
 
+@eager
 def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
     parameters = parameters_of(optimizer)
     placements = [placement_of(parameter) for parameter in parameters]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis, Mesh
+from ..comm.eager import eager
 from .layout import Layout
 
 
@@ -18,7 +19,7 @@ class Owner(Protocol):
 
     mesh: Mesh
 
-    def claim(self, parameter: Tensor) -> None: ...
+    def claim(self, parameter: Tensor) -> "Placement": ...
 
     def gradient_arrived(self, parameter: Tensor) -> None: ...
 
@@ -99,6 +100,7 @@ def _finisher(placement: weakref.ref[Placement]) -> Callable[[Tensor], Tensor]:
     return finish
 
 
+@eager
 def _announce(parameter: Tensor) -> None:
     placement = placement_of(parameter)
     if placement is None or placement.owner is None:

@@ -1,6 +1,7 @@
 """The shared checks on real GPUs. Random weights, no network and no Jupyter."""
 
 import checks
+import dtype_checks
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,7 +31,9 @@ def cluster(request):
         yield started
 
 
-@pytest.mark.parametrize("check", checks.ALL, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check", [*checks.ALL, dtype_checks.every_kind_of_tensor], ids=lambda check: check.__name__
+)
 def test_matches_the_unsharded_result(cluster, check):
     cluster.run(check)
 

@@ -13,7 +13,7 @@ from ... import comm
 from ...comm import Mesh, world
 from ...pipeline.stages import Stages
 from ...sharding.layout import Layout
-from ...sharding.placement import is_split, layout_of, placement_of
+from ...sharding.placement import is_split, layout_of
 from ...sharding.randomness import generator_of
 from .comparing import Comparison, Pair, tolerance_for, typical_size
 from .pairing import Pairing, one_microbatch, stage_arguments
@@ -159,7 +159,7 @@ class Passes:
         self.comparison.hear_from_all_stages()
 
     def _known_layout(self, weight: Tensor) -> Layout | None:
-        return layout_of(weight) if is_split(weight) and placement_of(weight) else None
+        return layout_of(weight) if is_split(weight) else None
 
     def outputs_in_training(self) -> dict[str, Tensor]:
         """With the masks on: each output of a module that ranks along "tp" should hold copies of."""
@@ -172,12 +172,12 @@ class Passes:
             else:
                 for number, y in enumerate(tensors_in(self.split(*args, **kwargs))):
                     watch.note(Key("output", "", number), y)
-        outputs = {}
-        for key, y in watch.seen.items():
+        outputs: dict[str, Tensor] = {}
+        for key, seen in watch.seen.items():
             pair = self.comparison.pairs.get(key)
             were_copies = pair and pair.layout and not pair.layout.spec.axes and self.comparison.right[key]
-            if key.kind == "output" and were_copies and y is not None:
-                outputs.setdefault(key.name, y)
+            if key.kind == "output" and were_copies and seen is not None:
+                outputs.setdefault(key.name, seen)
         return outputs
 
 
@@ -192,7 +192,8 @@ def _fresh_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any
         leaves.append(tensor.detach().requires_grad_())
         return leaves[-1].clone()
 
-    return *tree_map_only(Tensor, fresh, (args, dict(kwargs))), leaves
+    own_args, own_kwargs = tree_map_only(Tensor, fresh, (args, dict(kwargs)))
+    return own_args, own_kwargs, leaves
 
 
 def _noise_like(y: Tensor, source: torch.Generator) -> Tensor:

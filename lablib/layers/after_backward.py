@@ -1,12 +1,8 @@
-"""Two services that torch has no public form of: running code after a backward pass, and outside compiled code."""
+"""Run code at the end of a backward pass. torch has no public way to."""
 
-import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 import torch
-
-Arguments = ParamSpec("Arguments")
 
 
 class AfterBackward:
@@ -23,7 +19,7 @@ class AfterBackward:
 
     def _pass_ended(self, function: Callable[[], None]) -> None:
         # Reentrant checkpointing runs a whole backward pass inside one node of another.
-        outer_node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        outer_node = torch._C._current_autograd_node()
         if outer_node is None:
             self._queued.clear()
             function()
@@ -34,14 +30,3 @@ class AfterBackward:
             self.call_once(function)
 
         handle = outer_node.register_hook(back_outside)
-
-
-def eagerly(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """As `torch.compiler.disable`, but with no import of the compiler until it is in use."""
-
-    @functools.wraps(function)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        chosen(*args, **kwargs)
-
-    return run
