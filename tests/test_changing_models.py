@@ -27,6 +27,7 @@ from lablib import (
     patterns,
     rank,
     rules,
+    save_checkpoint,
     sequence_parallel,
     shard_parameter,
     split_stages,
@@ -225,6 +226,15 @@ def test_a_head_on_a_part_of_a_sharded_model_is_averaged_and_a_stray_part_is_ref
     two.run(run)
 
 
+def test_a_shared_activation_function_does_not_make_another_model_parallel(two):
+    def run():
+        activation = nn.Tanh()
+        parallelize(nn.Sequential(nn.Linear(2, 2), activation), DP)
+        return layout_of(nn.Sequential(activation, nn.Linear(2, 2))[1].weight).mesh
+
+    assert two.run(run) == [Mesh()] * 2
+
+
 def test_a_model_that_was_split_with_no_weights_is_initialised_or_refused(four):
     def run():
         mesh, x = Mesh(dp=2, tp=2), randn(3, 4)
@@ -244,14 +254,17 @@ def test_a_model_that_was_split_with_no_weights_is_initialised_or_refused(four):
     four.run(run)
 
 
-def test_an_old_graph_and_old_gradients_survive_the_split(two):
+def test_an_old_graph_and_old_gradients_and_moments_survive_the_split(two, tmp_path):
     def run():
         whole, x = seeded(Block), randn(3, 4)
         model = twin(whole)
         losses = [m(x).sum() for m in (model, whole)]
         for loss in losses:
             loss.backward()
+        optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=3)
         parallelize(model, TP, policy=POLICY)
+        save_checkpoint(tmp_path, model, optimizer)
+        assert optimizer.state[model.up.weight]["sum"].tolist() == [[3] * 4] * (4 - rank())
         for each in model, whole:
             each(x).square().sum().backward()
         assert_same_grads(model, whole)

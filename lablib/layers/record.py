@@ -264,13 +264,18 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     above, below = _owner_of(parent), _owner_of(child)
     if above:
         above.parameters(child)
-    elif below and below.mesh.size > 1 and not _only_wraps(parent):
+    elif below and below.mesh.size > 1 and _has_weights(child) and not _only_wraps(parent):
         Record(parent, below.mesh, implied=True)
 
 
 def _owner_of(module: nn.Module) -> Record | None:
     table = vars(module).get("_parameters")
     return table.owner if isinstance(table, ParameterTable) and isinstance(table.owner, Record) else None
+
+
+def _has_weights(module: nn.Module) -> bool:
+    """Models that share only an activation function have nothing to do with each other."""
+    return next(module.parameters(), None) is not None
 
 
 def _only_wraps(module: nn.Module) -> bool:

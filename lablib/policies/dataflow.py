@@ -213,8 +213,9 @@ class _Frame:
         name = getattr(node.func, "attr", getattr(node.func, "id", ""))
         given: dict[int | str, Value] = dict(enumerate(map(self.value, node.args)))
         given |= {keyword.arg or "**": self.value(keyword.value) for keyword in node.keywords}
-        if ast.unparse(node.func) == "super().forward":
-            return self.call_super(given)
+        match node.func:
+            case ast.Attribute(ast.Call(ast.Name("super")), "forward"):
+                return self.call_super(given)
         callee = self.value(node.func)
         if isinstance(callee.thing, nn.Module):
             return self.reading.call_child(callee, join(given.values()))

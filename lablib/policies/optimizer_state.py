@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..comm import Mesh
+from ..sharding.guards import shard_old_state
 from ..sharding.layout import Layout
 from ..sharding.placement import layout_of, whole_layout
 from .archive import Archive
@@ -45,6 +46,7 @@ def outside_names(optimizer: Optimizer, names: Names, mesh: Mesh) -> dict[Tensor
 
 
 def state_entries(optimizer: Optimizer, names: Names, ties: Mapping[Tensor, str]) -> list[Entry]:
+    shard_old_state(optimizer)
     entries = []
     for weight, aliases in names.items():
         for key, value in optimizer.state.get(weight, {}).items():

@@ -45,8 +45,7 @@ def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
     if vars(optimizer).get("_lablib_checked") == placements:
         return
     _check_optimizer(optimizer, parameters)
-    for parameter in filter(is_split, parameters):
-        _shard_state(optimizer.state.get(parameter, {}), parameter)
+    shard_old_state(optimizer)
     if all(parameter.requires_grad for parameter in filter(is_split, parameters)) or _is_elementwise(
         optimizer
     ):
@@ -80,12 +79,14 @@ def _check_optimizer(optimizer: optim.Optimizer, parameters: list[Tensor]) -> No
         )
 
 
-def _shard_state(state: dict[str, object], parameter: Tensor) -> None:
+def shard_old_state(optimizer: optim.Optimizer) -> None:
     """An optimiser that is older than the split has moments of the whole shape."""
-    layout = layout_of(parameter)
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.shape == layout.shape:
-            state[key] = layout.shard(value)
+    for parameter in filter(is_split, parameters_of(optimizer)):
+        layout = layout_of(parameter)
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == layout.shape:
+                state[key] = layout.shard(value)
 
 
 def _guard_clipping(clip: Callable[..., None]) -> Callable[..., None]:
