@@ -249,6 +249,7 @@ def test_a_model_that_was_split_with_no_weights_is_initialised_or_refused(four):
             torch.manual_seed(0 if each is whole else mesh["dp"].index)
             for layer in each.children():
                 layer.reset_parameters()
+        model(x)  # which gives every replica the first one's values
         assert verify(model, whole, x).passed
 
     four.run(run)
@@ -316,6 +317,20 @@ def test_a_block_with_no_layout_is_not_taken_for_a_copy(two):
             parallelize(gated(TP, nn.Parameter(randn(1 + rank()))), TP)
         with pytest.warns(UserWarning, match="first one's values"):
             parallelize(gated(TP, nn.Parameter(randn(1, seed=rank()))), TP)
+
+    two.run(run)
+
+
+def test_an_adapter_around_a_split_layer_draws_a_warning(two):
+    def run():
+        model = parallelize(Block().double(), TP, policy=POLICY)
+        model.up = Adapted(model.up)
+        model.up.adapter = nn.Linear(4, len(model.up.base.weight[:3]), dtype=torch.float64)
+        with (
+            warnings.catch_warnings(action="error"),
+            pytest.raises(UserWarning, match="up adds whole weights"),
+        ):
+            model(randn(2, 4))
 
     two.run(run)
 

@@ -1,9 +1,11 @@
 """Whatever a policy or `split_stages` takes apart keeps all that it did, or is refused while it is still whole."""
 
 import functools
+import math
 import pickle
 import random
 from collections import Counter
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -125,6 +127,50 @@ def test_heads_that_shrink_or_stay_whole_are_right(two):
     two.run(run)
 
 
+class Styled(nn.Module):
+    """Attention with the three projections in a list, and `apart(self, x)` to cut them into heads."""
+
+    def __init__(self, apart):
+        super().__init__()
+        self.h, self.d_head, self.length, self.width = 4, 2, 8, 8
+        self.settings = SimpleNamespace(n_head=4)
+        self.linears = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+        self.apart = MethodType(getattr(Styled, apart), self)
+
+    def by_letters(self, x):
+        return x.view(len(x), -1, self.h, self.d_head)
+
+    def by_settings(self, x):
+        def cut(t):
+            return t.unflatten(-1, (self.settings.n_head, -1))
+
+        return cut(x)
+
+    def by_a_lambda(self, x):
+        (y,) = map(lambda t: t.view(len(t), self.length, self.h, -1), [x])  # noqa: C417
+        return y
+
+    def by_the_size_of_a_head(self, x):
+        return x.view(len(x), self.length, -1, self.d_head)
+
+    def scaled_by_the_width(self, x):
+        return self.by_letters(x) / math.sqrt(self.width // self.h)
+
+    def forward(self, x):
+        q, k, v = [self.apart(layer(y)).transpose(1, 2) for layer, y in zip(self.linears, (x, x, x))]
+        return {"y": self.linears[-1](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))}
+
+
+def test_heads_are_found_however_the_code_counts_them():
+    policy = Policy({"0.linears.[012]": rules.Column(heads=4), "0.linears.3": rules.Row(heads=4)})
+    for style in "by_letters", "by_settings", "by_a_lambda":
+        refused("will have only its share", nn.Sequential(Styled(style)), policy)
+    assert policy.preview(nn.Sequential(Styled("by_the_size_of_a_head")), TP).forward == {"all_reduce": 1}
+    policy |= {"0": rules.Attention(heads=4, shrink=("h",))}
+    assert policy.preview(nn.Sequential(Styled("by_letters")), TP).forward == {"all_reduce": 1}
+    refused("works out a scale", nn.Sequential(Styled("scaled_by_the_width")), policy)
+
+
 class TiedByHand(nn.Module):
     def __init__(self):
         super().__init__()
@@ -134,7 +180,7 @@ class TiedByHand(nn.Module):
         return self.body[0].weight
 
     def forward(self, ids):
-        return F.linear(self.body[0](ids).to(self.table().dtype), self.table())
+        return {"logits": F.linear(self.body[0](ids).to(self.table().dtype), self.table())}
 
 
 def test_a_parent_that_uses_a_weight_itself_is_refused():
@@ -264,7 +310,7 @@ class Direct(nn.Embedding):
 
 class Named(nn.Linear):
     def describe(self):
-        return "a method that is no part of a call"
+        return f"no call gets here, so this may read {self.weight.sum()}"
 
 
 class Softmaxed(nn.Linear):

@@ -77,6 +77,42 @@ def test_an_optimiser_is_right_or_complains_and_sends_nothing(two):
     two.run(run)
 
 
+def test_a_step_on_gradients_that_nothing_has_averaged_draws_a_warning(two):
+    class Logged(torch.optim.AdamW):
+        def step(self):
+            return super().step()
+
+    def run():
+        model, head = parallelize(mlp(), DP), nn.Linear(4, 4)
+        with no_sync(model):
+            model(randn(3, 4)).sum().backward()
+        with pytest.warns(UserWarning, match="not been averaged"):
+            torch.optim.SGD(model.parameters()).step()
+        model(randn(3, 4)).sum().backward()
+        with pytest.warns(UserWarning, match="no part of the data-parallel model"):
+            torch.optim.SGD([*model.parameters(), *head.parameters()]).step()
+        with no_warnings():
+            Logged(model.parameters()).step()
+            Logged(parallelize(mlp(), TP, policy=PAIR).parameters()).step()
+
+    two.run(run)
+
+
+def test_ddp_and_fsdp_may_not_span_ranks_that_hold_different_blocks(four):
+    def run():
+        from torch.distributed.fsdp import fully_shard
+
+        mesh, ddp = Mesh(dp=2, tp=2), nn.parallel.DistributedDataParallel
+        model = parallelize(mlp(), mesh, policy=PAIR)
+        for wrap in ddp, fully_shard:
+            with pytest.raises(ValueError, match="would mix them up"):
+                wrap(twin(model))
+        wrapped = ddp(model, process_group=mesh.to_device_mesh()["dp"].get_group())
+        assert verify(wrapped, mlp(), randn(3, 4)).passed
+
+    four.run(run)
+
+
 def test_torchs_own_clipping_and_scaling_warn_where_they_see_a_part(two):
     def use(model):
         scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters())
@@ -213,6 +249,33 @@ def test_a_loss_of_ones_own_is_weighted_too(two, loss):
     two.run(run)
 
 
+def test_labels_that_go_where_they_cannot_be_followed_draw_a_warning(two):
+    def run():
+        model, part = (
+            parallelize(seeded(lambda: nn.Embedding(53, 53)), DP),
+            shard_batch(padded(LENGTHS[0]), DP),
+        )
+        real = part["labels"] != -100
+        with pytest.warns(UserWarning, match="one of torch's mean losses"):
+            F.cross_entropy(model(part["input_ids"])[real], part["labels"][real]).backward()
+
+    two.run(run)
+
+
+def test_transformers_own_count_of_the_targets(two):
+    def run():
+        whole, everything = tiny_neox(), padded(LENGTHS[0])
+        model, items = parallelize(twin(whole), DP), (everything["labels"][:, 1:] != -100).sum()
+        whole(**everything).loss.backward()
+        with no_warnings():
+            model(**shard_batch(everything | {"num_items_in_batch": items}, DP)).loss.backward()
+        assert_same_grads(model, whole, rtol=1e-5, atol=1e-5)
+        with pytest.warns(UserWarning, match="come out too small"):
+            model(**shard_batch(everything, DP), num_items_in_batch=items)
+
+    two.run(run)
+
+
 def test_a_mean_of_unequal_means_draws_a_warning_at_no_extra_message(two):
     def run():
         model = parallelize(tiny_neox().bfloat16(), DP)
@@ -280,6 +343,11 @@ def test_a_pipeline_weights_its_microbatches_by_their_tokens(four):
             part = shard_batch(padded(lengths), mesh)
             with pytest.warns(UserWarning, match='reduction="tokens"'):
                 Pipeline(stages, schedule, loss).step(part["input_ids"], target=part["labels"])
+
+        part = shard_batch(padded([7, 2, 7, 2]), mesh)
+        shifts = Pipeline(stages, schedule, lambda y, t: loss(y[:, :-1], t[:, 1:]), reduction="tokens")
+        with pytest.warns(UserWarning, match="before the step") if mesh["pp"].index else no_warnings():
+            shifts.step(part["input_ids"], target=part["labels"])
 
     four.run(run)
 

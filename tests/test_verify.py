@@ -1,5 +1,7 @@
 """`verify` passes what is right, and names the place and the cause of what is wrong."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,6 +107,7 @@ def softmax(block):
 # name: (what both models get, what only the split one gets, the first that differs, words of the cause)
 BUGS = {
     "no sum": (None, layer_with("down", lambda x, w, b: F.linear(x, w, b / 2)), "1.down", "is still owed"),
+    "no sum, and a bias": (None, layer_with("down", F.linear), "1.down", "is still owed"),
     "bias twice": (None, layer_with("down", lambda x, w, b: finish(F.linear(x, w, b))), "1.down", "a bias"),
     "mean for sum": (
         None,
@@ -127,8 +130,9 @@ BUGS = {
     ),
     "wrong block": (None, wrong_block, "1.up.weight", "has the rows of rank 1"),
     "drift": (None, drift(0.1), "1.norm.bias", "drifted"),
+    "slight drift": (None, drift(1e-9), "1.norm.bias", "last digits"),
     "softmax of a block": (softmax, None, "1.act", "is wrong in"),
-    "softmax in the parent": (softmax_in_the_parent, softmax_in_the_parent, "1.down", "code of 1 before"),
+    "softmax in the parent": (softmax_in_the_parent, softmax_in_the_parent, "1.down", "before the call"),
     "whole weight on a block": (prelu, None, "1.act.weight", "is still owed"),
     "summed though not split": (
         None,
@@ -357,6 +361,29 @@ def test_real_weights_pass_in_float32_until_a_bug_is_planted(two, name):
         planted, layer = columns[len(columns) // 2]
         layer.axis = TP[()]  # so it no longer sums the gradient of its input
         assert verify(split, whole, ids, labels=ids).first == planted
+
+    two.run(run)
+
+
+class Noisy(nn.Module):
+    """It is random in eval mode too, masks a column, and returns an object."""
+
+    def forward(self, x):
+        masked = (x + torch.randn_like(x)).masked_fill(torch.arange(6) == 0, -1e9)
+        return SimpleNamespace(logits=masked)
+
+
+def test_noise_masks_buffers_and_objects(two):
+    def run():
+        whole, x = seeded(lambda: nn.Sequential(Block(), nn.BatchNorm1d(6), Noisy())).eval(), randn(5, 6)
+        split = parallelize(twin(whole), TP, policy={"*.up": rules.Column(), "*.down": rules.Row()})
+        assert verify(split, whole, x).passed
+        with split[2].register_forward_hook(lambda _, __, y: SimpleNamespace(logits=y.logits + rank())):
+            assert verify(split, whole, x).first == "2"
+        split[1].running_mean += rank()
+        assert verify(split, whole, x).first == "1.running_mean"
+        split[0].norm.bias = nn.Parameter(split[0].norm.bias + rank())  # a call would make these equal again
+        assert "drifted" in verify(split, whole, x).cause and split[0].norm.bias[0] == rank()
 
     two.run(run)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_
 
 from .. import comm
 from ..comm import Axis, Mesh, world
@@ -48,7 +49,7 @@ def clip_grad_norm_(
         total = _over_the_mesh(own.pow(norm_type).sum(), all_ranks(mesh), "sum") ** (1 / norm_type)
 
     for kind in False, True:  # torch cannot scale plain tensors and DTensors in one call
-        torch.nn.utils.clip_grads_with_norm_([t for t in tensors if is_dtensor(t) == kind], max_norm, total)
+        clip_grads_with_norm_([t for t in tensors if is_dtensor(t) == kind], max_norm, total)
     return total.to(dtype)
 
 

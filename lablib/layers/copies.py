@@ -9,6 +9,7 @@ from ..comm import Axis
 from ..sharding.agreement import agree, differing
 from ..sharding.parameters import place
 from ..sharding.placement import Placement, is_dtensor, is_split, layout_of, placement_of, whole_layout
+from .base import ParallelModule
 
 _BY_HAND = "If it is this rank's block of a larger weight, make it with shard_parameter(whole, layout)"
 
@@ -60,6 +61,22 @@ def refuse_unequal_copies(weights: Mapping[str, Tensor], ranks: Axis) -> None:
             )
     for placement in filter(None, map(placement_of, new)):
         placement.agreed = True
+
+
+def warn_of_adapters(new_modules: Mapping[str, nn.Module]) -> None:
+    """Whole weights beside a layer that takes or gives a block meet that block, and nothing sums their gradients."""
+    for prefix, module in new_modules.items():
+        layers = [part for part in module.modules() if isinstance(part, ParallelModule)]
+        if len(layers) != 1 or isinstance(module, nn.Sequential) or layers[0] not in module.children():
+            continue
+        added = set(module.parameters()) - set(layers[0].parameters())
+        meets_blocks = layers[0].axis.size > 1 and not all(layers[0]._whole_ends(vars(layers[0])))
+        if added and meets_blocks and not is_new(layers[0]) and not any(map(is_split, added)):
+            warnings.warn(
+                f"{prefix[:-1]} adds whole weights around a split layer. An adapter must be split as that layer "
+                "is: add it before parallelize, with rules of its own, and check it with verify.",
+                stacklevel=2,
+            )
 
 
 def _has_values(tensor: Tensor) -> bool:

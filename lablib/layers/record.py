@@ -17,7 +17,7 @@ from ..sharding.placement import Placement, placement_of, whole_layout
 from .after_backward import AfterBackward
 from .base import peers
 from .batches import LabelCounts
-from .copies import agree_on_copies, is_new, refuse_unequal_copies
+from .copies import agree_on_copies, is_new, refuse_unequal_copies, warn_of_adapters
 from .dropout import replace_plain_dropouts
 from .gradients import reduce_gradients
 
@@ -43,6 +43,7 @@ class Record:
         self.mesh = mesh
         self.implied = implied
         self.paused = False
+        self.owes_an_average = False
         self.in_a_step = False
         self._labels = LabelCounts()
         self._after_backward = AfterBackward()
@@ -102,6 +103,7 @@ class Record:
         modules = dict(self.modules())
         new_modules = {prefix: module for prefix, module in modules.items() if is_new(module)}
         if self.mesh.size > 1 and (new_modules or any(map(is_new, parameters.values()))):
+            warn_of_adapters(new_modules)
             agree_on_copies(modules, peers(self.mesh))
             replace_plain_dropouts(new_modules, self.mesh["tp"])
         return list(parameters.values())
@@ -117,12 +119,14 @@ class Record:
             self.in_a_step = False
 
     def gradient_arrived(self, parameter: Tensor) -> None:
+        self.owes_an_average = True
         if not self.paused:
             self._arrived.add(placement_of(parameter))
             self._after_backward.call_once(self.average)
 
     def average(self) -> None:
         """Right under accumulation too: what was averaged before is equal on all replicas, and so stays as it is."""
+        self.owes_an_average = False
         replicas = self.mesh["dp"]
         if replicas.size == 1:
             return
@@ -246,10 +250,12 @@ def _before_forward(model: nn.Module, _: object) -> None:
 
 
 @eager
-def _after_forward(model: nn.Module, _: object, kwargs: dict[str, object], output: object) -> None:
+def _after_forward(
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: object
+) -> None:
     record = record_of(model)
     if record and record.mesh["dp"].size > 1 and torch.is_grad_enabled():
-        record._labels.note(model, kwargs)
+        record._labels.note(model, args, kwargs)
 
 
 @functools.cache

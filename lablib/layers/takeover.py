@@ -13,7 +13,6 @@ from torch import nn
 
 _BOOKKEEPING = vars(nn.Module())  # what every module has: its parameters, children and hooks
 _ABOUT_A_TENSOR = {"dtype", "device"}
-_NOT_PART_OF_A_CALL = ("__init__", "reset_", "_init_", "extra_repr", "__repr__")
 
 
 def stock_class(module: nn.Module, kind: type) -> type:
@@ -67,12 +66,16 @@ def _unplaced(module: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _own_functions(module: nn.Module, stock: type) -> Iterator[Callable[..., Any]]:
-    for cls in type(module).__mro__:
-        if cls not in stock.__mro__:
-            for name, member in vars(cls).items():
-                function = member.fget if isinstance(member, property) else member
-                if inspect.isfunction(function) and not name.startswith(_NOT_PART_OF_A_CALL):
-                    yield inspect.unwrap(function)
+    """Those of a subclass that a call can reach."""
+    subclasses = [cls for cls in type(module).__mro__ if cls not in stock.__mro__]
+    names = ["forward", "__call__"]
+    for name in names:
+        for member in (vars(cls).get(name) for cls in subclasses):
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function):
+                function = inspect.unwrap(function)
+                names += [called for called in function.__code__.co_names if called not in names]
+                yield function
 
 
 def _reads_weights(function: Any) -> bool:

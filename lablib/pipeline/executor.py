@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from .. import comm
 from ..comm import world
-from ..layers.batches import IGNORED, warn_of_unequal_means
+from ..layers.batches import warn_of_unequal_means
+from ..layers.labels import IGNORED, Deal, Labels
 from ..sharding.layout import deal
 from .post import Post, Routes
 from .schedule import Schedule, Span
@@ -63,11 +64,16 @@ class Pipeline:
             raise ValueError(
                 'reduction="tokens" counts the targets that are not -100: pass one tensor as target='
             )
+        if isinstance(target, Labels):
+            target.deal.settled = True  # the weighting is ours
         mesh, training = self.stages.mesh, torch.is_grad_enabled()
         batches, rows = _microbatches((inputs, target, shared), self._microbatches)
         counts = [_count_targets(own_target, n) for (_, own_target, _), n in zip(batches, rows)]
+        if self._reduction == "tokens" and self._has_the_loss():
+            batches = [(first, _watched(own_target), rest) for first, own_target, rest in batches]
         with self.stages._one_step(training):
             losses = self._run(batches, self._weights(rows, counts), backward=training)
+        _check_what_was_counted([own_target for _, own_target, _ in batches], counts)
 
         # The counts ride with the loss: their mean square is their mean, squared, only if all are equal.
         everyone = mesh["dp"] if training else mesh["pp", "dp"]
@@ -149,6 +155,20 @@ def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None
     used = [(output, grad) for output, grad in zip(outputs, grads) if grad is not None]
     if used:
         torch.autograd.backward([output for output, _ in used], [grad for _, grad in used])
+
+
+def _watched(target: Tensor) -> Labels:
+    """The same targets, which note how many of them a loss counts."""
+    return Labels.of(target, target, Deal(replicas=1, uneven=False))
+
+
+def _check_what_was_counted(targets: Sequence[object], counts: Sequence[int]) -> None:
+    counted = [target.deal.counted if isinstance(target, Labels) else None for target in targets]
+    ratios = {round(float(theirs) / ours, 6) for theirs, ours in zip(counted, counts) if theirs is not None}
+    if len(ratios) > 1:
+        warn_of_unequal_means(
+            "The loss counts other targets than those that are not -100: shift and mask them before the step."
+        )
 
 
 def _count_targets(target: Any, rows: int) -> int:

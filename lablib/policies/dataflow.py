@@ -16,6 +16,7 @@ from torch import Tensor, nn
 _ABOUT_A_TENSOR = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "is_cuda"}
 _ONLY_LOOK = {"isinstance", "hasattr", "len", "type", "print", "sqrt", "float", "finfo"}
 _TAKE_A_FORM = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_CALL_THEIR_FIRST = ("map", "checkpoint", "_gradient_checkpointing_func")
 _DEEPEST = 4  # methods that call methods
 
 
@@ -23,7 +24,7 @@ _DEEPEST = 4  # methods that call methods
 class Value:
     """What an expression is known to be, or to be made from. Everything goes by its name within the model."""
 
-    thing: Any = None  # a module, its config or a method
+    thing: Any = None  # a module, its config, a method or an inner function
     path: str = ""
     columns: frozenset[str] = frozenset()  # it is a block of these layers' outputs
     numbers: frozenset[tuple[str, int]] = frozenset()  # whole-number attributes
@@ -54,6 +55,10 @@ class Reading:
         raise NotImplementedError
 
     def operate(self, name: str, operands: Sequence[Value]) -> None:
+        raise NotImplementedError
+
+    def scale_by(self, number: Value, divided: Value | None = None) -> None:
+        """`number` is raised to a power; or it divides `divided`."""
         raise NotImplementedError
 
     def call_method(self, owner: Value, name: str, given: Mapping[int | str, Value], skip: int = 0) -> Value:
@@ -109,6 +114,8 @@ class _Frame:
                     self.assign(target, ast.BinOp(target, operator, value))
                 case ast.Return(value) if value:
                     self.returned.append(self.value(value))
+                case ast.FunctionDef(name):
+                    self.names[name] = Value(statement)
                 case ast.Expr(value):
                     self.value(value)
                 case ast.If(test, body, orelse):
@@ -155,17 +162,21 @@ class _Frame:
         else:
             self.bind(target, self.value(value))
 
-    def bind(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Name):
-            self.names[target.id] = value
-        for part in target.elts if isinstance(target, ast.Tuple) else ():
-            self.bind(part, value)
+    def bind(self, target: ast.expr, value: Value | list[Value]) -> None:
+        if isinstance(target, ast.Tuple):
+            for i, part in enumerate(target.elts):
+                self.bind(part, value[min(i, len(value) - 1)] if isinstance(value, list) else value)
+        elif isinstance(target, ast.Name):
+            self.names[target.id] = join(value) if isinstance(value, list) else value
 
-    def items(self, iterable: ast.expr) -> list[Value]:
-        if isinstance(iterable, ast.Tuple | ast.List):
-            return [self.value(item) for item in iterable.elts]
-        if isinstance(iterable, ast.Call) and getattr(iterable.func, "id", "") == "enumerate":
-            return self.items(iterable.args[0])
+    def items(self, iterable: ast.expr) -> Sequence[Value | list[Value]]:
+        match iterable:
+            case ast.Tuple(items) | ast.List(items):
+                return [self.value(item) for item in items]
+            case ast.Call(ast.Name("enumerate"), [inner]):
+                return self.items(inner)
+            case ast.Call(ast.Name("zip"), columns):
+                return [[_one(item) for item in row] for row in zip(*map(self.items, columns))]
         whole = self.value(iterable)
         if isinstance(whole.thing, nn.Sequential | nn.ModuleList):
             return [_member(whole, name) for name in whole.thing._modules]
@@ -194,11 +205,17 @@ class _Frame:
                     self.bind(loop.target, item)
                     results.append(self.value(element))
                 return join(results)
-            case ast.Tuple() | ast.List() | ast.Starred() | ast.UnaryOp():
+            case ast.Lambda():
+                return Value(node)
+            case ast.Tuple() | ast.List() | ast.Dict() | ast.Starred() | ast.UnaryOp():
                 return join(map(self.value, ast.iter_child_nodes(node)))
         return Value()
 
     def arithmetic(self, left: Value, operator: ast.operator, right: Value) -> Value:
+        if isinstance(operator, ast.Pow):
+            self.reading.scale_by(left)
+        if isinstance(operator, ast.Div | ast.FloorDiv):
+            self.reading.scale_by(right, left)
         if isinstance(operator, ast.Div | ast.Pow) or (isinstance(operator, ast.FloorDiv) and right.numbers):
             # A scale, or the size of one head: these are the same for a block.
             left, right = (replace(side, numbers=frozenset()) for side in (left, right))
@@ -217,10 +234,19 @@ class _Frame:
             case ast.Attribute(ast.Call(ast.Name("super")), "forward"):
                 return self.call_super(given)
         callee = self.value(node.func)
+        if name in _CALL_THEIR_FIRST and node.args:
+            callee = given.pop(0)
+            given = {key - 1 if isinstance(key, int) else key: value for key, value in given.items()}
         if isinstance(callee.thing, nn.Module):
             return self.reading.call_child(callee, join(given.values()))
         if inspect.ismethod(callee.thing):
-            return self.reading.call_method(Value(callee.thing.__self__, callee.path), name, given)
+            return self.reading.call_method(
+                Value(callee.thing.__self__, callee.path), callee.thing.__name__, given
+            )
+        if isinstance(callee.thing, ast.Lambda | ast.FunctionDef):
+            return self.call_inner(callee.thing, given)
+        if name == "sqrt":
+            self.reading.scale_by(join(given.values()))
         if name in _ONLY_LOOK | _ABOUT_A_TENSOR or name.endswith("_like") or "_fwd_" in name:
             return Value()  # after one of lablib's patterns, the code knows what it is doing
         if name in _TAKE_A_FORM:
@@ -229,21 +255,38 @@ class _Frame:
             name, list(given.values()) if name.startswith("new_") else [callee, *given.values()]
         )
 
+    def call_inner(self, function: ast.Lambda | ast.FunctionDef, given: Mapping[int | str, Value]) -> Value:
+        names = {name: value for name, value in self.names.items() if value.thing is not function}
+        for position, argument in enumerate(function.args.args):
+            names[argument.arg] = given.get(position, given.get(argument.arg, Value()))
+        frame = _Frame(self.reading, names, self.call_super)
+        frame.run([ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body)
+        return join(frame.returned)
+
+
+def _one(item: Value | list[Value]) -> Value:
+    return join(item) if isinstance(item, list) else item
+
 
 def _member(base: Value, name: str) -> Value:
     if base.thing is None:
         return Value() if name in _ABOUT_A_TENSOR else base
-    member, path = getattr(base.thing, name, None), f"{base.path}.{name}".removeprefix(".")
-    if isinstance(member, nn.Module) or name == "config":
-        return Value(member, path)
+    member = base.thing.get(name) if isinstance(base.thing, dict) else getattr(base.thing, name, None)
+    path = f"{base.path}.{name}".removeprefix(".")
     if inspect.ismethod(member) and isinstance(member.__self__, nn.Module):
         return base if name == "forward" else Value(member, base.path)
     if isinstance(member, Tensor):
-        return Value(weights=frozenset([path] if isinstance(member, nn.Parameter) else []))
-    return Value(numbers=frozenset([(path, member)] if type(member) is int else []))
+        own = isinstance(member, nn.Parameter) and isinstance(base.thing, nn.Module)
+        return Value(weights=frozenset([path] if own else []))
+    if type(member) is int:
+        return Value(path=path, numbers=frozenset([(path, member)]))
+    holds_settings = isinstance(member, dict) or (hasattr(member, "__dict__") and not callable(member))
+    return Value(member, path) if isinstance(member, nn.Module) or holds_settings else Value()
 
 
 def _item(base: Value, index: ast.expr) -> Value:
+    if isinstance(base.thing, dict):
+        return _member(base, str(getattr(index, "value", "")))
     if not isinstance(base.thing, nn.Module) or isinstance(index, ast.Slice):
         return base
     children = list(base.thing._modules)

@@ -27,7 +27,7 @@ _RESHAPES = {
     "expand",
     "repeat",
 }
-_NAMES_HEADS = re.compile(r"(heads?|\bn?h)$")
+_NAMES_HEADS = re.compile(r"(heads|\b(n|num|nb)_?\w*head|\bhead_(num|count))$")
 # They read their layers' weights only for a fast path, which `parallelize` turns off.
 FAST_PATHS = (nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
 
@@ -93,20 +93,32 @@ class _Parent(Reading):
                 "the layer, or leave that layer out of the policy."
             )
         columns = frozenset().union(*(operand.columns for operand in operands))
-        for path, number in sorted(n for operand in operands for n in operand.numbers) if columns else ():
-            if self._counts_the_whole(path, number, columns, name in _RESHAPES):
-                owner, _, attribute = path.rpartition(".")
-                rule = self.rules.get(owner)
-                if not (isinstance(rule, Attention) and attribute in rule.shrink):
+        if not columns:
+            return
+        widths, heads = self._sizes(columns)
+        for place, operand in enumerate(reversed(operands)):
+            for path, number in sorted(operand.numbers):
+                is_an_argument = name in _RESHAPES and operand.path == path
+                is_the_width = is_an_argument and number in widths and (place == 0 or "split" in name)
+                fills_a_width = any(number * size in widths for _, size in operands[-1].numbers)
+                is_the_heads = is_an_argument and place == 1 and (number in heads or fills_a_width)
+                is_named_so = _NAMES_HEADS.search(path) and number > 1
+                if (is_the_width or is_the_heads or is_named_so) and not self._shrinks(path):
                     self._refuse_count(path, number, min(columns))
 
-    def _counts_the_whole(self, path: str, number: int, columns: frozenset[str], reshapes: bool) -> bool:
-        if _NAMES_HEADS.search(path):
-            return number > 1
-        widths, heads = self._sizes(columns)
-        # A number that divides the size of a head may be that size, and equal the number of heads by chance.
-        counts_heads = number in heads and all(width // number % number for width in widths)
-        return reshapes and (number in widths or counts_heads)
+    def scale_by(self, number: Value, divided: Value | None = None) -> None:
+        by_a_whole_number = divided is None or any(not self._shrinks(path) for path, _ in divided.numbers)
+        for path, _ in sorted(number.numbers) if by_a_whole_number else ():
+            if self._shrinks(path):
+                raise ValueError(
+                    f"{self.who} works out a scale, or the size of a head, from {path}, which the policy shrinks. "
+                    "Have it keep that number in an attribute of its own."
+                )
+
+    def _shrinks(self, path: str) -> bool:
+        owner, _, attribute = path.rpartition(".")
+        rule = self.rules.get(owner)
+        return isinstance(rule, Attention) and attribute in rule.shrink
 
     def _refuse_count(self, path: str, number: int, column: str) -> None:
         attribute = path.removeprefix(f"{self.name}.")
@@ -135,17 +147,21 @@ class _Parent(Reading):
         """`value` goes into a row layer, so the whole weights that it is made from have seen only some heads."""
         self.operate("", [replace(value, numbers=frozenset())])
         widths, heads = self._sizes(value.columns)
-        if not (heads or (widths and isinstance(self.rules.get(self.name), Attention))):
+        if not (heads or (widths and self._is_attention())):
             return
         for name in sorted(value.weights):
             weight = self.model.get_parameter(name)
-            if widths & set(weight.shape):
+            if widths & {weight.numel(), *weight.shape}:
                 raise ValueError(
                     f"{name} has a number for each feature of all heads, and {self.who} applies it to only this "
                     "rank's. Leave this attention whole, or write a Rule for it."
                 )
             if not _sums_by_hand(weight):
                 self.owing.add(name)
+
+    def _is_attention(self) -> bool:
+        kind = type(self.model.get_submodule(self.name)).__name__
+        return isinstance(self.rules.get(self.name), Attention) or bool(re.search("(?i)attention|attn", kind))
 
 
 def _sums_by_hand(weight: Tensor) -> bool:

@@ -70,6 +70,7 @@ def _how(
     return (
         _sum_still_owed(rank, answers, want, layout.mesh, close)
         or _wrong_scale(got, want, layout.mesh, close)
+        or _but_for_a_bias(rank, answers, want, layout.mesh, close)
         or _wrong_values(got, want, close)
     )
 
@@ -104,6 +105,24 @@ def _wrong_scale(got: Tensor, want: Tensor, mesh: Mesh, close: Close) -> str | N
     elif by_the_ranks:
         problem += " It is divided by the number of ranks, as if a mean had been taken for a sum."
     return problem
+
+
+def _but_for_a_bias(
+    rank: int, answers: Mapping[int, Tensor], want: Tensor, mesh: Mesh, close: Close
+) -> str | None:
+    """A bias that is added afterwards hides both of those, but not from the differences between rows."""
+    if want.ndim < 2 or want.shape[:-1].numel() < 3:
+        return None
+    centred = {peer: _centred(answer) for peer, answer in answers.items()}
+    if close(centred[rank], _centred(want)):
+        return None
+    problem = _sum_still_owed(rank, centred, _centred(want), mesh, close)
+    problem = problem or _wrong_scale(centred[rank], _centred(want), mesh, close)
+    return problem and f"(leaving its bias aside) {problem}"
+
+
+def _centred(x: Tensor) -> Tensor:
+    return x - x.flatten(0, -2).mean(0)
 
 
 def _wrong_values(got: Tensor, want: Tensor, close: Close) -> str:

@@ -1,17 +1,18 @@
 """Some of torch's tools need a whole tensor, or a whole model. Given a part, they must say so, and send nothing."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..comm.eager import eager
-from .placement import is_split, layout_of, placement_of
+from .placement import Placement, is_split, layout_of, placement_of
 
 # These update each number from its own gradient alone, so a block's update is the update's block.
 _ELEMENTWISE = (
@@ -23,7 +24,9 @@ _NEED_WHOLE_MATRICES = {"Muon", "Adafactor"}
 
 def guard_torchs_tools() -> None:
     register_optimizer_step_pre_hook(_before_a_step)
-    clip_grad._clip_grads_with_norm_ = _guard_clipping(clip_grad._clip_grads_with_norm_)
+    clip_grad._clip_grads_with_norm_ = _guard_clipping(clip_grad._clip_grads_with_norm_, 4)
+    torch.nn.utils.clip_grads_with_norm_ = _guard_clipping(torch.nn.utils.clip_grads_with_norm_, 2)
+    nn.modules.module.register_module_module_registration_hook(_guard_ddp)
     scaler: Any = torch.amp.GradScaler
     scaler._unscale_grads_ = _guard_scaling(scaler._unscale_grads_)
 
@@ -42,25 +45,40 @@ def _are_a_part(parameters: Iterable[Tensor]) -> bool:
 def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
     parameters = parameters_of(optimizer)
     placements = [placement_of(parameter) for parameter in parameters]
-    if vars(optimizer).get("_lablib_checked") == placements:
-        return
-    _check_optimizer(optimizer, parameters)
-    shard_old_state(optimizer)
-    if all(parameter.requires_grad for parameter in filter(is_split, parameters)) or _is_elementwise(
-        optimizer
-    ):
-        vars(optimizer)["_lablib_checked"] = placements  # a frozen block may yet be thawed
+    if any(placement and placement.owner and placement.owner.owes_an_average for placement in placements):
+        warnings.warn(
+            'this step uses gradients that have not been averaged over "dp", so the replicas will drift apart. '
+            "Step after a whole backward pass, outside no_sync.",
+            stacklevel=3,
+        )
+    known = [placements, [parameter.requires_grad for parameter in parameters]]
+    if vars(optimizer).get("_lablib_checked") != known:
+        _check_optimizer(optimizer, parameters)
+        shard_old_state(optimizer)
+        vars(optimizer)["_lablib_checked"] = known
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
-    stepper = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
-    return stepper in _ELEMENTWISE
+    """A subclass that leaves the gradients to its parent is as its parent."""
+    for cls in type(optimizer).__mro__:
+        if "step" in vars(cls):
+            names = inspect.unwrap(vars(cls)["step"]).__code__.co_names
+            if cls in _ELEMENTWISE or "super" not in names or "grad" in names:
+                return cls in _ELEMENTWISE
+    return False
 
 
 def _check_optimizer(optimizer: optim.Optimizer, parameters: list[Tensor]) -> None:
     kind = type(optimizer).__name__
     if any(hasattr(parameter, "_lablib_replaced") for parameter in parameters):
         raise ValueError(f"this {kind} holds weights that a rule has replaced: make it after parallelize")
+    averaged = any(placement.replicas for placement in filter(None, map(placement_of, parameters)))
+    if averaged and any(p.requires_grad and placement_of(p) is None for p in parameters):
+        warnings.warn(
+            f"this {kind} also holds weights that are no part of the data-parallel model, and nothing averages "
+            "their gradients. Make them a part of it, or call parallelize on their own module.",
+            stacklevel=4,
+        )
     if _is_elementwise(optimizer):
         return
     if isinstance(optimizer, optim.LBFGS):
@@ -89,14 +107,35 @@ def shard_old_state(optimizer: optim.Optimizer) -> None:
                 state[key] = layout.shard(value)
 
 
-def _guard_clipping(clip: Callable[..., None]) -> Callable[..., None]:
+def check_replicas(placement: Placement | None, ranks: Iterable[int], wrapper: str) -> None:
+    """DDP and FSDP take all of their ranks to hold the same weights."""
+    if placement is None or placement.layout.mesh.size == 1:
+        return
+    mesh = placement.layout.mesh
+    same_stage = mesh[tuple(dim for dim in range(mesh.ndim) if dim not in mesh["pp"].dims)]
+    if not set(ranks) <= set(placement.copies_along(same_stage).ranks):
+        raise ValueError(
+            f"{wrapper} spans ranks that hold different parts of this model, and would mix them up. Give it only "
+            'the replicas, as in mesh.to_device_mesh()["dp"], or leave the averaging to parallelize.'
+        )
+
+
+def _guard_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module" and child is not None:
+        ranks = torch.distributed.get_process_group_ranks(parent.process_group)
+        for parameter in child.parameters():
+            check_replicas(placement_of(parameter), ranks, "DistributedDataParallel")
+
+
+def _guard_clipping(clip: Callable[..., None], stacklevel: int) -> Callable[..., None]:
     @functools.wraps(clip)
-    def guarded(parameters: list[Tensor], *args: object, **kwargs: object) -> None:
-        if not isinstance(parameters, Tensor) and _are_a_part(parameters):
+    def guarded(parameters: Tensor | Iterable[Tensor], *args: object, **kwargs: object) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if _are_a_part(parameters):
             warnings.warn(
-                "torch's clip_grad_norm_ sees only this rank's part of the model, so each rank clips by "
-                "another norm. Use lablib.clip_grad_norm_.",
-                stacklevel=4,
+                "torch takes the norm of only this rank's part of the model, so each rank would clip by "
+                "another. Use lablib.clip_grad_norm_.",
+                stacklevel=stacklevel,
             )
         clip(parameters, *args, **kwargs)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Axis
-from .guards import guard_torchs_tools
+from .guards import check_replicas, guard_torchs_tools
 from .layout import Layout
 from .placement import Owner, Placement, is_dtensor, is_split, placement_of, whole_layout
 
@@ -107,6 +107,8 @@ class ParameterTable(dict[str, nn.Parameter | None]):
         new = placement_of(parameter)
         if old is None:
             return
+        if is_dtensor(parameter):
+            check_replicas(old, parameter.device_mesh.mesh.flatten().tolist(), "fully_shard")  # type: ignore[attr-defined]
         if new is None:
             fits = not old.is_split or parameter.shape == old.layout.local_shape()
         elif self.fixed or (self.owner and new.owner):

@@ -18,6 +18,7 @@ class Owner(Protocol):
     """The record of the model that a parameter is part of."""
 
     mesh: Mesh
+    owes_an_average: bool
 
     def claim(self, parameter: Tensor) -> "Placement": ...
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -30,9 +31,8 @@ class Pair(NamedTuple):
     ours: Tensor | None
     whole: Tensor
     layout: Layout | None = None  # if it is known
-    floor: float = (
-        0.0  # a gradient that should be zero is all rounding, so its scale is taken to be at least this
-    )
+    floor: float = 0.0  # the least scale to assume: a gradient that should be zero is all rounding
+    ceiling: float = math.inf  # larger numbers are masks, such as -1e9, and would hide any error
 
 
 def tolerance_for(tensors: Iterable[Tensor]) -> float:
@@ -43,11 +43,17 @@ def tolerance_for(tensors: Iterable[Tensor]) -> float:
         dtypes.add(torch.get_autocast_dtype(device))
     if device == "cuda" and torch.float32 in dtypes and torch.get_float32_matmul_precision() != "highest":
         dtypes.add(torch.float16)  # TF32 has as many digits
-    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes | {torch.float64})
 
 
 def typical_size(tensor: Tensor) -> float:
     return _real(tensor).nan_to_num(0, 0, 0).square().mean().sqrt().item() if tensor.numel() else 0.0
+
+
+def _ceiling(tensor: Tensor) -> float:
+    smallest_mask = 9000  # old models write -10,000
+    sizes = _real(tensor).abs()
+    return max(smallest_mask, 100 * typical_size(sizes[sizes < smallest_mask]))
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -74,6 +80,8 @@ class Comparison:
             text = json.dumps(key)
             if all(text in each for each in theirs.values()):
                 self._shapes[key] = {rank: each[text] for rank, each in theirs.items()}
+                if key.kind in ("input", "output"):
+                    pair = pair._replace(ceiling=_ceiling(pair.whole))
                 self.pairs[key] = pair._replace(layout=pair.layout or self._guess_layout(key, pair))
                 here[text] = self._matches(self.pairs[key])
         everywhere = all_gather_json(here, stage)
@@ -103,9 +111,12 @@ class Comparison:
         tolerance = (tolerance or self.tolerance) if inexact else 0
         a, b = _real(a).to(b.device), _real(b)
         error = (a - b).masked_fill(a == b, 0)  # two equal infinities are no error
-        largest = _real(pair.whole).nan_to_num(0, 0, 0).abs().max().item()
-        on_the_whole = error.square().mean().sqrt() <= tolerance * max(typical_size(pair.whole), pair.floor)
-        return bool(on_the_whole and error.abs().max() <= 4 * tolerance * max(largest, pair.floor))
+        whole = _real(pair.whole).abs()
+        masks = whole > pair.ceiling
+        error = error.masked_fill((b.abs() > pair.ceiling) & (error.abs() <= tolerance * b.abs()), 0)
+        whole = whole.masked_fill(masks, 0).nan_to_num(0, 0, 0)
+        on_the_whole = error.square().mean().sqrt() <= tolerance * max(typical_size(whole), pair.floor)
+        return bool(on_the_whole and error.abs().max() <= 4 * tolerance * max(whole.max().item(), pair.floor))
 
     def _matches(self, pair: Pair, tolerance: float | None = None) -> bool:
         assert pair.layout

@@ -18,6 +18,7 @@ class Pairing(NamedTuple):
     """All by their names in the whole model."""
 
     weights: dict[str, Tensor]  # this rank's
+    buffers: dict[str, Tensor]
     modules: dict[str, nn.Module]
     trained: set[str]  # on any stage
     unpaired: list[str]
@@ -46,7 +47,9 @@ def pair_up(split: nn.Module, whole: nn.Module, stages: Axis) -> Pairing:
         rename = _by_order(names, list(canonical.values())) if len(names) == len(canonical) else str
     known = {name for name, _ in whole.named_modules()} - {""}
     paired = {name: theirs[rename(name)] for name in names if rename(name) in theirs}
+    saved = whole.state_dict().keys() & dict(whole.named_buffers()).keys()
     return Pairing(
+        buffers={rename(name): buffer for name, buffer in inner.named_buffers() if rename(name) in saved},
         weights={paired[name]: weight for name, weight in own.items() if name in paired},
         modules={rename(name): module for name, module in modules.items() if name and rename(name) in known},
         trained={paired[name] for name in paired if trained[name]},

@@ -1,8 +1,8 @@
 """Run the whole model and the split one, forward and backward, from the same random upstream gradient."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from .watching import Key, Watch, left_as_found, snapshot, tensors_in
 
 
 class Passes:
-    """Making one runs both models, and leaves the verdict on every tensor in `comparison.right`."""
+    """The two models, and in `comparison.right` the verdict on every tensor so far. At first, on the weights."""
 
     def __init__(
         self,
@@ -30,28 +30,41 @@ class Passes:
         pairing: Pairing,
         mesh: Mesh,
         args: tuple[Any, ...],
-        kwargs: Any,
+        kwargs: dict[str, Any],
         slack: float = 1,
     ) -> None:
-        self.split, self.whole, self.pairing, self.mesh = split, whole, pairing, mesh
+        self.split = split
+        self.whole = whole
+        self.pairing = pairing
+        self.mesh = mesh
         self.args, self.whole_kwargs, self.split_kwargs = args, kwargs, kwargs
         if isinstance(split, Stages):
             self.args, self.whole_kwargs, self.split_kwargs = stage_arguments(whole, args, kwargs)
-        self.draws_masks = whole.training and self._is_random()
-        if self.draws_masks or split.training != whole.training:  # no two runs would draw the same masks
-            whole.eval()
-            split.eval()
-        self._run_whole()
-        in_use = [
-            *whole.parameters(),
-            *split.parameters(),
-            *self.results,
-            torch.zeros(0, dtype=torch.float64),
-        ]
-        self.comparison = Comparison(
-            mesh, min(slack * tolerance_for(in_use), 0.25), map(layout_of, split.parameters())
-        )
-        self._run_split()
+        self._slack = slack
+        self.comparison = Comparison(mesh, self._tolerance([]), map(layout_of, split.parameters()))
+
+        theirs = dict(whole.named_parameters()) | dict(whole.named_buffers())
+        pairs = {}
+        for name, ours in (pairing.weights | pairing.buffers).items():
+            pairs[Key("weight", name)] = Pair(snapshot(ours), theirs[name].detach(), _known_layout(ours))
+        self.comparison.add(pairs)
+        self.comparison.hear_from_all_stages()
+
+    def _tolerance(self, results: list[Tensor]) -> float:
+        in_use = [*self.whole.parameters(), *self.split.parameters(), *results]
+        return min(self._slack * tolerance_for(in_use), 0.25)
+
+    def run(self) -> None:
+        self._split_was_training = self.split.training
+        self.is_random = self._is_random()
+        if self.is_random or self.split.training != self.whole.training:  # the split one draws other masks
+            self.whole.eval()
+            self.split.eval()
+        with _one_seed():
+            self._run_whole()
+        self.comparison.tolerance = self._tolerance(self.results)
+        with _one_seed():
+            self._run_split()
         self._compare()
 
     def _run_whole(self) -> None:
@@ -80,7 +93,7 @@ class Passes:
         self.theirs.seen[Key("gradient", name)] = None
 
     def _is_random(self) -> bool:
-        generators = [generator_of(torch.device("cpu")), generator_of(world.device())]
+        generators = _generators()
         before = [generator.get_state() for generator in generators]
         args, kwargs, _ = _fresh_inputs(self.args, self.whole_kwargs)
         with left_as_found(self.whole), torch.no_grad():
@@ -141,13 +154,10 @@ class Passes:
         pairs = {}
         floors = _floors({key.name: g for key, g in self.theirs.seen.items() if key.kind == "gradient"})
         for name, weight in self.pairing.weights.items():
-            whole = self.whole.get_parameter(name).detach()
-            layout = self._known_layout(weight)
-            pairs[Key("weight", name)] = Pair(snapshot(weight), whole, layout)
             want = self.theirs.seen.get(Key("gradient", name))
             if want is not None:
                 grad = None if weight.grad is None else snapshot(weight.grad)
-                pairs[Key("gradient", name)] = Pair(grad, want, layout, floors[name])
+                pairs[Key("gradient", name)] = Pair(grad, want, _known_layout(weight), floors[name])
         has_the_inputs = not isinstance(self.split, Stages) or 0 in self.split.numbers
         for number, leaf in enumerate(self.leaves if has_the_inputs else ()):
             self.ours.note(Key("input gradient", "", number), leaf.grad)
@@ -158,14 +168,11 @@ class Passes:
         self.comparison.add(pairs)
         self.comparison.hear_from_all_stages()
 
-    def _known_layout(self, weight: Tensor) -> Layout | None:
-        return layout_of(weight) if is_split(weight) else None
-
     def outputs_in_training(self) -> dict[str, Tensor]:
         """With the masks on: each output of a module that ranks along "tp" should hold copies of."""
         watch = Watch(self.pairing.modules)
         args, kwargs, _ = _fresh_inputs(self.args, self.split_kwargs)
-        self.split.train()
+        self.split.train(self._split_was_training)
         with torch.no_grad(), watch.forward_pass():
             if isinstance(self.split, Stages):
                 one_microbatch(self.split, lambda *_: torch.zeros(())).step(*args, **kwargs)
@@ -179,6 +186,25 @@ class Passes:
             if key.kind == "output" and were_copies and seen is not None:
                 outputs.setdefault(key.name, seen)
         return outputs
+
+
+def _known_layout(weight: Tensor) -> Layout | None:
+    return layout_of(weight) if is_split(weight) else None
+
+
+def _generators() -> list[torch.Generator]:
+    return [generator_of(torch.device("cpu")), generator_of(world.device())]
+
+
+@contextmanager
+def _one_seed() -> Iterator[None]:
+    """For a model that draws random numbers even in eval mode."""
+    states = [generator.get_state() for generator in _generators()]
+    for generator in _generators():
+        generator.manual_seed(0)
+    yield
+    for generator, state in zip(_generators(), states):
+        generator.set_state(state)
 
 
 def _fresh_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any, list[Tensor]]:
@@ -220,4 +246,4 @@ def _floors(grads: Mapping[str, Tensor | None]) -> dict[str, float]:
         module = name.rpartition(".")[0]
         by_module[module] = max(size, by_module.get(module, 0))
     largest = max(sizes.values(), default=0)
-    return {name: max(by_module[name.rpartition(".")[0]] / 20, largest / 1000) for name in sizes}
+    return {name: max(by_module[name.rpartition(".")[0]] / 20, largest / 1000, 1e-9) for name in sizes}

@@ -18,9 +18,9 @@ from ...layers.record import mesh_of
 from ...pipeline.executor import Pipeline
 from ...pipeline.stages import Stages
 from ...sharding.agreement import checksum, differing
-from ...sharding.placement import is_dtensor, placement_of
+from ...sharding.placement import is_dtensor, is_split, placement_of
 from .comparing import TOLERANCES
-from .pairing import Pairing, pair_up
+from .pairing import pair_up
 from .passes import Passes
 from .watching import Key, in_float64, left_as_found, tensors_in, widened
 
@@ -88,7 +88,11 @@ def verify(split: nn.Module | Pipeline, whole: nn.Module, /, *args: Any, **kwarg
 
 
 def _compare(passes: Passes) -> Findings:
-    for compare in _compare_weights, _compare_outputs, _compare_gradients, _compare_masks:
+    found = _compare_weights(passes)
+    if not found:
+        return found
+    passes.run()
+    for compare in _compare_outputs, _compare_gradients, _compare_masks:
         found = compare(passes)
         if not found:
             return found
@@ -131,69 +135,80 @@ def _compare_inputs(inputs: list[Tensor], mesh: Mesh) -> Findings:
 
 
 def _compare_weights(passes: Passes) -> Findings:
-    drifted = _drifted(passes.pairing, passes.mesh)
-    for name, _ in passes.whole.named_parameters():
+    drifted = _drifted(passes)
+    for name, _ in *passes.whole.named_parameters(), *passes.whole.named_buffers():
         if not passes.comparison.right.get(Key("weight", name), True):
-            return _finding(passes, Key("weight", name), f"The weight {name}", "weights")
+            found = _finding(passes, Key("weight", name), f"The weight {name}", "weights")
+            if name in drifted and "drifted" not in found.cause:
+                return _with_hint(
+                    found, "Its copies differ from each other too: the replicas have drifted apart."
+                )
+            return found
         if name in drifted:
-            cause = (
-                f"The ranks' copies of {name} differ in their last digits: the replicas have drifted apart."
-            )
+            cause = f"The copies of {name} differ in their last digits: the replicas have drifted apart."
             return Findings(name, cause, "weights")
     return Findings()
 
 
-def _drifted(pairing: Pairing, mesh: Mesh) -> set[str]:
-    """Copies must be equal to the bit. A plain parameter may be a block, so it is only compared with the whole."""
-    placed = {p: name for name, p in pairing.weights.items() if placement_of(p) and not is_dtensor(p)}
-    groups = by_holders(placed, peers(mesh))
+def _drifted(passes: Passes) -> set[str]:
+    """Copies must be equal to the bit. A plain parameter is a copy if it has the whole one's shape."""
+    copies = {}
+    for name, weight in passes.pairing.weights.items():
+        pair = passes.comparison.pairs.get(Key("weight", name))
+        is_whole = pair and pair.layout and not pair.layout.spec.axes and weight.shape == pair.whole.shape
+        if (is_split(weight) or is_whole) and not is_dtensor(weight):
+            copies[weight] = name
+    groups = by_holders(copies, peers(passes.mesh))
     own = [name for holders, named in groups.items() for name in differing(named, holders)]
-    return {name for names in all_gather_json(own, all_ranks(mesh)) for name in names}
+    return {name for names in all_gather_json(own, all_ranks(passes.mesh)) for name in names}
 
 
 def _compare_outputs(passes: Passes) -> Findings:
     right = passes.comparison.right
     if all(same for key, same in right.items() if key[:2] == ("output", "")):
         return Findings()
-    key = _first_that_matters([key for key in passes.theirs.seen if key.kind == "output"], right)
+    outputs = [key for key in passes.theirs.seen if key.kind == "output"]
+    key = _first_that_matters(outputs, right)
     found = _finding(passes, key, f"The output of {key.name or 'the model'}", "outputs")
     if right.get(key._replace(kind="input"), True):
         return found
-    return _with_hint(
-        found, f"Its input is wrong already, so look at the code of {_parent(key.name)} before the call."
-    )
+    return _with_hint(found, "Its input is wrong already, so look at its parent's code, before the call.")
 
 
 def _compare_gradients(passes: Passes) -> Findings:
     right = passes.comparison.right
-    if all(
-        same for key, same in right.items() if key.kind == "gradient" or key[:2] == ("input gradient", "")
-    ):
+    deciding = [key for key in right if key.kind == "gradient" or key[:2] == ("input gradient", "")]
+    if all(right[key] for key in deciding):
         return Findings()
-    key = _first_that_matters(
-        [key for key in passes.theirs.seen if key.kind in ("gradient", "input gradient")], right
-    )
+    gradients = [key for key in passes.theirs.seen if key.kind in ("gradient", "input gradient")]
+    key = _first_that_matters(gradients, right)
     if key.kind == "gradient":
-        module, what = key.name.rpartition(".")[0], f"The gradient of {key.name}"
+        module = key.name.rpartition(".")[0]
+        found = _finding(passes, key, f"The gradient of {key.name}", "gradients")
     else:
-        module, what = key.name, f"The gradient of the input of {key.name or 'the model'}"
-    found = _finding(passes, key, what, "gradients")
+        module = key.name
+        found = _finding(passes, key, f"The gradient of the input of {module or 'the model'}", "gradients")
+
+    weight = passes.pairing.weights.get(key.name)
+    held_alone = weight is not None and not getattr(placement_of(weight), "tie", "")
+    if sum(all_gather_json(held_alone, passes.mesh["pp"])) > 1:
+        return _with_hint(found, "Several stages hold it, and their sum is still owed: name it in tied=.")
     if right.get(Key("output gradient", module, key.number), True):
         return found
-    return _with_hint(
-        found,
-        f"What reaches {module} is wrong already, so look at the code of {_parent(module)} after the call.",
+    hint = (
+        f"The gradient that reaches {module} is wrong already, so look at its parent's code, after the call."
     )
+    return _with_hint(found, hint)
 
 
 def _compare_masks(passes: Passes) -> Findings:
     """The passes ran without dropout. With it, there is no oracle, but copies must still be copies."""
-    if not passes.draws_masks:
+    if not passes.is_random:
         return Findings()
     own = differing(passes.outputs_in_training(), passes.mesh["tp"])
     for names in filter(None, all_gather_json(own, all_ranks(passes.mesh))):
         cause = (
-            f"In training, the ranks' copies of the output of {names[0] or 'the model'} have drifted apart, as each "
+            f"The ranks' copies of the output of {names[0] or 'the model'} have drifted apart, as each "
             "draws its own random numbers. Use ParallelDropout, or draw inside a RandomStream."
         )
         return Findings(names[0] or "(model)", cause, "outputs")
@@ -220,7 +235,3 @@ def _finding(passes: Passes, key: Key, what: str, step: str) -> Findings:
 
 def _with_hint(found: Findings, hint: str) -> Findings:
     return Findings(found.first, f"{found.cause} {hint}", found._step)
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0] or "the model"

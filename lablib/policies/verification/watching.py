@@ -1,6 +1,5 @@
 """Watch one pass of a model: what each module takes and gives, forward and backward. Then leave no trace of it."""
 
-import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -28,7 +27,9 @@ def tensors_in(value: object) -> list[Tensor]:
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
-    elif dataclasses.is_dataclass(value):
+    elif (
+        hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "get_seq_length")
+    ):  # no cache
         value = list(vars(value).values())
     return [t for item in value for t in tensors_in(item)] if isinstance(value, list | tuple) else []
 
@@ -74,7 +75,8 @@ class Watch:
             return
         for y in tensors_in(output)[:1]:
             self.note(Key("output", name, self.calls[name]), y)
-            self._await_gradient(Key("output gradient", name, self.calls[name]), y)
+            if y.requires_grad:  # if not, the fault lies inside, and not with whoever comes after
+                self._await_gradient(Key("output gradient", name, self.calls[name]), y)
         self.calls[name] += 1
 
     def _await_gradient(self, key: Key, tensor: Tensor) -> None:
