@@ -261,3 +261,49 @@ lookup_by_dispatch = exercise(
         "Exchange the ids, look up id % len(table), exchange the rows the other way, and undo the sort.",
     ],
 )
+
+# When the numbers are wrong
+
+normed_heads = exercise(
+    "normed_heads",
+    inputs=on_mesh(x=("RR", 5, 6), weight=("S0R", 48, 6), gain=("R", 4)),
+    output="RS0R",
+    reference=lambda x, weight, gain: F.rms_norm(F.linear(x, weight).unflatten(1, (-1, 4)), (4,), gain),
+    budget=Budget(calls=2, nbytes=(5 * 6 + 4) * ALL_REDUCE),
+    hints=[
+        "Every rank has a copy of gain. Which heads does each rank's copy learn from?",
+        "gain is in the same position as x: a copy that each rank puts to different work. Give it the same pattern.",
+    ],
+)
+
+residual_mlp = exercise(
+    "residual_mlp",
+    inputs=on_mesh(x=("RR", 5, 6), up=("S0R", 24, 6), down=("RS0", 6, 24), bias=("R", 6)),
+    output="RR",
+    reference=lambda x, up, down, bias: x + F.linear(F.gelu(F.linear(x, up)), down, bias),
+    budget=Budget(calls=2, nbytes=2 * 5 * 6 * ALL_REDUCE),
+    hints=[
+        "Whatever goes into the all-reduce is counted once for each rank. Add the bias after it.",
+        "Is only the gradient of x wrong? x is used twice: which use sends back terms, and which copies?",
+        "Only the x that goes into the column layer should pass through the pattern. The residual takes the original.",
+    ],
+)
+
+
+def _normed_features(x, weight, gain):
+    y = F.linear(x, weight)
+    return y / y.square().mean(1, keepdim=True).sqrt() * gain
+
+
+normed_features = exercise(
+    "normed_features",
+    inputs=on_mesh(x=("RR", 5, 6), weight=("S0R", 24, 6), gain=("S0", 24)),
+    output="RS0",
+    reference=_normed_features,
+    budget=Budget(calls=3, nbytes=(5 * 6 + 2 * 5) * ALL_REDUCE),
+    hints=[
+        "The sum of the ranks' means is not the mean. The square root hides the factor: square it.",
+        "After the all-reduce, every rank has a copy of mean_square. Do they all do the same work with it?",
+        "Each divides its own features by it, so its gradient is a sum still owed. This sum needs both patterns.",
+    ],
+)

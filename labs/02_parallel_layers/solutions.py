@@ -108,6 +108,27 @@ def lookup_by_dispatch(ids, table, mesh):
     return rows[order.argsort()]
 
 
+def normed_heads(x, weight, gain, mesh):
+    x = patterns.identity_fwd_allreduce_bwd(x, mesh[0])
+    gain = patterns.identity_fwd_allreduce_bwd(gain, mesh[0])  # each rank uses it on different heads
+    heads = F.linear(x, weight).unflatten(1, (-1, 4))
+    return F.rms_norm(heads, (4,), gain)
+
+
+def residual_mlp(x, up, down, bias, mesh):
+    shared = patterns.identity_fwd_allreduce_bwd(x, mesh[0])  # not for the residual: its gradient is whole
+    hidden = F.gelu(F.linear(shared, up))
+    return x + patterns.allreduce_fwd_identity_bwd(F.linear(hidden, down), mesh[0]) + bias  # after the sum
+
+
+def normed_features(x, weight, gain, mesh):
+    axis = mesh[0]
+    y = F.linear(patterns.identity_fwd_allreduce_bwd(x, axis), weight)
+    mean_square = patterns.allreduce_fwd_identity_bwd(y.square().mean(1, keepdim=True), axis) / axis.size
+    mean_square = patterns.identity_fwd_allreduce_bwd(mean_square, axis)  # each rank norms different features
+    return y / mean_square.sqrt() * gain
+
+
 def _two_column_layers(x, gate, up, down, mesh):
     a, b = (F.linear(patterns.identity_fwd_allreduce_bwd(x, mesh[0]), w) for w in (gate, up))
     return patterns.allreduce_fwd_identity_bwd(F.linear(F.silu(a) * b, down), mesh[0])
@@ -134,6 +155,32 @@ def _gathered_keys(q, k, v, mesh):
 
 def _own_band_only(q, k, v, mesh):
     return F.scaled_dot_product_attention(q, k, v, q.new_ones(8, 8).tril().triu(-3).bool(), scale=1)
+
+
+def _planted_heads(x, weight, gain, mesh):
+    x = patterns.identity_fwd_allreduce_bwd(x, mesh[0])
+    return F.rms_norm(F.linear(x, weight).unflatten(1, (-1, 4)), (4,), gain)
+
+
+def _planted_mlp(x, up, down, bias, mesh):
+    x = patterns.identity_fwd_allreduce_bwd(x, mesh[0])
+    return x + patterns.allreduce_fwd_identity_bwd(F.linear(F.gelu(F.linear(x, up)), down, bias), mesh[0])
+
+
+def _bias_shared_out(x, up, down, bias, mesh):
+    hidden = F.gelu(F.linear(patterns.identity_fwd_allreduce_bwd(x, mesh[0]), up))
+    return x + patterns.allreduce_fwd_identity_bwd(F.linear(hidden, down, bias / 4), mesh[0])
+
+
+def _planted_features(x, weight, gain, mesh):
+    y = F.linear(patterns.identity_fwd_allreduce_bwd(x, mesh[0]), weight)
+    return y / patterns.allreduce_fwd_identity_bwd(y.square().mean(1, keepdim=True), mesh[0]).sqrt() * gain
+
+
+def _gathered_features(x, weight, gain, mesh):
+    y = F.linear(patterns.identity_fwd_allreduce_bwd(x, mesh[0]), weight)
+    every_feature = patterns.gather_fwd_reducescatter_bwd(y, mesh[0], dim=1, sizes=[6] * 4)
+    return y / every_feature.square().mean(1, keepdim=True).sqrt() * gain
 
 
 # exercise: [(a typical wrong answer, words that the checker must say)]
@@ -186,5 +233,28 @@ MISTAKES = {
             lambda ids, table, mesh: patterns.gather_fwd_reducescatter_bwd(table, mesh[0], dim=0)[ids],
             "allows only",
         ),
+    ],
+    "normed_heads": [
+        (_planted_heads, "the gradient of gain on rank 0 is only one term"),
+        (
+            lambda x, w, gain, mesh: _planted_heads(x, w, comm.all_reduce(gain, mesh[0], op="mean"), mesh),
+            "no gradient reaches gain",
+        ),
+        (
+            lambda x, w, gain, mesh: normed_heads(
+                x, patterns.identity_fwd_allreduce_bwd(w, mesh[0]), gain, mesh
+            ),
+            "the gradient of weight",
+        ),
+    ],
+    "residual_mlp": [
+        (_planted_mlp, "as if a bias were counted"),
+        (lambda x, up, down, b, mesh: _planted_mlp(x, up, down, None, mesh) + b, "the gradient of x"),
+        (_bias_shared_out, "the gradient of bias on rank 0 is 4 times too small"),
+    ],
+    "normed_features": [
+        (_planted_features, "2 times too small"),
+        (lambda x, w, gain, mesh: 2 * _planted_features(x, w, gain, mesh), "the values are right, but"),
+        (_gathered_features, "the answer is right, but"),
     ],
 }
