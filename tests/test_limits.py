@@ -41,7 +41,7 @@ REFUSED = {
     "blocks": (lambda: Layout(Mesh((10**5, 10**5)), "S01", (8,)).block_sizes(0), "list of"),
     "parts": (lambda: Layout(Mesh(2), "S0", (BILLION,), parts={0: BILLION}), "list of"),
     "parts and blocks": (lambda: Layout(Mesh(2), "S0", (10**6,), parts={0: 10**5}), "fuse fewer"),
-    "preview": (lambda: Policy({"0": rules.Column()}).preview(mlp(1)[0], Mesh(tp=BILLION)), "cannot apply"),
+    "preview": (lambda: Policy({"0": rules.Column()}).preview(mlp(1)[0], Mesh(tp=BILLION)), "the limit is"),
     "solver: strategies": (lambda: solve(*mlp(1), Mesh((2,) * 10)), "Merge axes"),
     "solver: pairs": (lambda: solve(*mlp(4), Mesh((2,) * 6)), "Merge axes"),
     "solver: reshards": (lambda: solve(*mlp(1), Mesh((2,) + (1,) * 9)), "Merge axes"),

@@ -45,7 +45,8 @@ def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[s
             continue
         reading = _Parent(model, name, rules, split)
         result = reading.call_method(Value(parent, name), "forward", {"*": Value(from_the_input=True)})
-        if not reading.layers_under(name, Row):  # the blocks go on, to a row layer elsewhere
+        has_the_columns = all(column.rpartition(".")[0] == name for column in result.columns)
+        if has_the_columns and not reading.layers_under(name, Row):  # they go on, to a row layer elsewhere
             reading.leave(result)
         owing |= reading.owing
         unreadable.update(reading.unreadable)
