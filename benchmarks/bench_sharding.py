@@ -8,10 +8,10 @@ import numpy as np
 from common import heading, report, seconds
 
 from lablib import Cluster, Layout, Mesh, calibrate, collective_time, plan_reshard
-from lablib.comm.shared import LIMIT
 from lablib.sharding.calibration import measure
 from lablib.sharding.spec import all_specs
 from lablib.sharding.steps import COLLECTIVES
+from lablib.transport.shared import LIMIT
 
 
 def calibration() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import psutil
 import torch
 
-from lablib.comm import tap
+from lablib.transport import tap
 
 
 def heading(title: str) -> None:

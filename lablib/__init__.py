@@ -6,9 +6,12 @@ from typing import Any
 if sys.platform == "win32":
     raise ImportError("lablib's ranks need Linux or macOS. On Windows, install it inside WSL: wsl --install")
 
-from . import comm
+from . import comm, models  # noqa: F401 (the models register themselves)
+from .checkpoints.export import export_pretrained
+from .checkpoints.loading import load_sharded
+from .checkpoints.saving import load_checkpoint, save_checkpoint
+from .checkpoints.state import full_state_dict
 from .comm import Mesh, trace
-from .comm.world import device, rank, world_size
 from .decoder.decoder import Decoder, Generation, Token
 from .decoder.options import PerRow
 from .layers.batches import shard_batch
@@ -18,6 +21,9 @@ from .layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
 from .layers.linear import ColumnParallelLinear, RowParallelLinear
 from .layers.loss import vocab_parallel_cross_entropy
 from .layers.record import no_sync, sequence_parallel
+from .models.t5_masks import T5Masks
+from .models.t5_stage import T5Stage
+from .moved import restore_old_names
 from .pipeline.executor import Pipeline
 from .pipeline.schedule import Schedule, Simulation
 from .pipeline.stages import Stages
@@ -25,34 +31,30 @@ from .planner.deployment import Deployment, plan_decoding, plan_training
 from .planner.hardware import HARDWARE, Hardware
 from .planner.memory import estimate_memory
 from .policies import rules
-from .policies.checkpoints import load_checkpoint, save_checkpoint
-from .policies.engine import parallelize
-from .policies.export import export_pretrained
-from .policies.loading import load_sharded
-from .policies.masks import T5Masks
+from .policies.parallelize import parallelize
 from .policies.policy import Policy, policy_for, register_policy
 from .policies.stages import split_stages
-from .policies.state import full_state_dict
-from .policies.t5 import T5Stage
 from .policies.verification import verify
 from .runtime.cluster import Cluster
 from .runtime.errors import DeadlockError, RankError
 from .sharding import patterns
-from .sharding.auto.solver import Solution, solve
-from .sharding.auto.strategies import ShardingStrategy, StrategiesVector
 from .sharding.calibration import calibrate
-from .sharding.cost import collective_time, get_comm_cost
+from .sharding.cost import collective_time, get_comm_cost, ring_cost
 from .sharding.layout import Layout
-from .sharding.parameters import shard_parameter
+from .sharding.machinery.parameters import shard_parameter
 from .sharding.placement import layout_of
 from .sharding.randomness import RandomStream
 from .sharding.reshard import ReshardPlan, plan_reshard
 from .sharding.spec import ShardingSpec
 from .sharding.steps import CommPattern, CommSpec
+from .solver.search import Solution, solve
+from .solver.strategies import ShardingStrategy, StrategiesVector
+from .transport.world import device, rank, world_size
 
 # So that `from lablib.rules import Column` works, as `lablib.rules.Column` does.
 sys.modules[f"{__name__}.rules"] = rules
 sys.modules[f"{__name__}.patterns"] = patterns
+restore_old_names()
 
 __all__ = [
     "Cluster",
@@ -109,6 +111,7 @@ __all__ = [
     "policy_for",
     "rank",
     "register_policy",
+    "ring_cost",
     "rules",
     "save_checkpoint",
     "sequence_parallel",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lablib import Mesh, comm, device, world_size
-from lablib.comm.channel import Channel
+from lablib.transport.channel import Channel
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, *FLOAT8]

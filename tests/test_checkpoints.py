@@ -26,7 +26,7 @@ from lablib import (
     split_stages,
     trace,
 )
-from lablib.policies import archive
+from lablib.checkpoints import archive
 
 T5 = "T5ForConditionalGeneration"
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from helpers import eventually, running
 
 from lablib import Cluster, RankError, device, rank, world_size
-from lablib.comm import world
 from lablib.runtime.cluster import _announcement
+from lablib.transport import world
 
 
 def total():

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from helpers import with_meta_default
 
 from lablib import Mesh, RankError, comm, device, rank, trace, world_size
-from lablib.comm import tap
+from lablib.transport import tap
 
 
 def test_a_mesh_counts_the_last_axis_fastest():

@@ -5,8 +5,8 @@ import torch
 
 from lablib import CommPattern, CommSpec, Layout, Mesh, calibrate, collective_time, get_comm_cost
 from lablib.comm import LINKS, shared_memory
-from lablib.comm.shared import LIMIT, has_mail
 from lablib.sharding.calibration import CalibratedMesh, Sample
+from lablib.transport.shared import LIMIT, has_mail
 
 GATHER, SPLIT, ALL2ALL, ALLREDUCE, IDENTITY, REDUCESCATTER, GATHER_RS, *_ = CommPattern
 

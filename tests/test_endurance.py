@@ -14,8 +14,8 @@ from test_magic import Notebook
 from test_mistakes import healthy
 
 from lablib import Cluster, Decoder
-from lablib.comm import launcher
 from lablib.runtime import host
+from lablib.transport import launcher
 
 SLACK = 8e6  # bytes by which a process may grow. Python's allocator alone wanders by a few megabytes
 

@@ -10,7 +10,7 @@ import torch
 
 from lablib import Layout, Mesh, comm
 from lablib.exercises import Budget, Exercise, Puzzle
-from lablib.sharding.explain import explain
+from lablib.sharding.machinery.explain import explain
 
 LABS = Path(__file__).parents[1] / "labs"
 TASKS = [

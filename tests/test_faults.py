@@ -26,7 +26,7 @@ from test_mistakes import healthy
 from workloads import SIZE, rounds
 
 from lablib import Cluster, Decoder, RankError, load_checkpoint, rank
-from lablib.policies import archive
+from lablib.checkpoints import archive
 
 LIMIT = 15  # seconds from a fault to the end of the recovery; after the timeout, for a rank that is stopped
 SIGNALS = {

@@ -17,7 +17,7 @@ from helpers import eventually, running
 from torch import nn
 
 from lablib import Cluster, DeadlockError, Mesh, RankError, RowParallelLinear, comm, rank, world_size
-from lablib.comm import tap
+from lablib.transport import tap
 
 
 def healthy(cluster):

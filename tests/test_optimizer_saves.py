@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lablib import Mesh, load_checkpoint, parallelize, rank, save_checkpoint, split_stages
-from lablib.policies import archive
+from lablib.checkpoints import archive
 
 RATES = {"0": 0.125, "1": 0.25, "2": 0.5}
 

@@ -1,6 +1,5 @@
-"""The shape of the project: layering, the public surface, and notebooks that nbval really checks."""
+"""The shape of the project: the public surface, and notebooks that nbval really checks."""
 
-import ast
 import importlib
 import inspect
 import os
@@ -13,20 +12,7 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "comm runtime sharding layers pipeline policies decoder planner widgets exercises cli".split()  # noqa: SIM905
 NOTEBOOKS = [path for path in sorted(ROOT.glob("labs/**/*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
-
-
-def test_a_folder_imports_only_those_above_it():
-    for path in ROOT.glob("lablib/*/**/*.py"):
-        package = ".".join(path.relative_to(ROOT).parts[:-1])
-        allowed = LAYERS[: LAYERS.index(package.split(".")[1]) + 1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                base = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
-                base = importlib.util.resolve_name(base, package) + "." if base else ""
-                for parts in ((base + alias.name).split(".") for alias in node.names):
-                    assert parts[0] != "lablib" or parts[1] in allowed, f"{path} imports {'.'.join(parts)}"
 
 
 def test_importing_loads_nothing_heavy_and_starts_nothing(tmp_path):

@@ -7,7 +7,7 @@ from dtype_checks import every_kind_of_tensor
 from test_mistakes import fails
 
 from lablib import Mesh, comm, rank, trace
-from lablib.comm import shared
+from lablib.transport import shared
 
 
 def axis():

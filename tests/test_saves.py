@@ -22,7 +22,7 @@ from lablib import (
     save_checkpoint,
     split_stages,
 )
-from lablib.policies import archive
+from lablib.checkpoints import archive
 
 DATA = Path(__file__).parent / "data"
 

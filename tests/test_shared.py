@@ -16,8 +16,8 @@ from helpers import randn
 from test_mistakes import fails, healthy
 
 from lablib import Cluster, Mesh, RankError, comm, rank, trace, world_size
-from lablib.comm import segment, shared, tap
-from lablib.comm.channel import Channel
+from lablib.transport import segment, shared, tap
+from lablib.transport.channel import Channel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared-memory path")
 LARGE = shared.LIMIT // 4 + 1  # float32 elements

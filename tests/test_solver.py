@@ -23,7 +23,7 @@ from lablib import (
     rank,
     solve,
 )
-from lablib.sharding.auto.solver import Problem, Solution
+from lablib.solver.search import Problem, Solution
 
 
 def meta(make, *shape, requires_grad=False):

@@ -18,8 +18,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from lablib import Decoder, Mesh, comm, solve, widgets
-from lablib.comm import launcher
 from lablib.sharding.calibration import CalibratedMesh
+from lablib.transport import launcher
 
 JOBS = TESTS / "jobs.py"
 

@@ -9,7 +9,7 @@ import torch
 import triton_checks
 
 from lablib import Cluster
-from lablib.decoder.kernels import choose_kernels
+from lablib.kernels import choose_kernels
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs the triton extra")
 
@@ -102,7 +102,7 @@ def test_auto_falls_back_on_an_old_gpu(monkeypatch):
 
 
 def test_auto_falls_back_without_triton(monkeypatch):
-    monkeypatch.delitem(sys.modules, "lablib.decoder.kernels.gpu", raising=False)
+    monkeypatch.delitem(sys.modules, "lablib.kernels.gpu", raising=False)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(UserWarning, match="pip install triton.*Using the slower torch"):
         assert choose_kernels("auto", torch.device("cuda"), torch.float32).name == "torch"

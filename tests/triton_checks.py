@@ -13,8 +13,9 @@ from helpers import randn, tiny_neox, token_ids
 from torch.testing import assert_close
 
 from lablib import Decoder, Mesh, device, world_size
-from lablib.decoder.kernels import choose_kernels, twins
-from lablib.decoder.kernels.twins import Linear, Norm
+from lablib.kernels import choose_kernels
+from lablib.kernels import reference as twins
+from lablib.kernels.reference import Linear, Norm
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 ACTIVATIONS = None, "gelu", "gelu_tanh", "relu", "silu"
@@ -145,7 +146,7 @@ def only_compiling(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from lablib.decoder.kernels import gpu
+    from lablib.kernels import gpu
 
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from tqdm import trange
 
-from ..comm import world
-from ..decoder import roofline
 from ..decoder.checkpoint import Checkpoint
 from ..decoder.decoder import Decoder
 from ..decoder.hub import open_checkpoint
 from ..decoder.limits import check_length, context_of
+from ..kernels import roofline
+from ..transport import world
 from . import peers
 from .flags import DEFAULT_MODEL
 

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from .. import comm
-from ..comm import Mesh, shared, world
-from ..decoder.kernels import choose_kernels
+from ..comm import Mesh
+from ..kernels import choose_kernels
 from ..runtime import host
 from ..runtime.cluster import Cluster
+from ..transport import shared, world
 from . import fetch, lab
 
 
@@ -88,7 +89,7 @@ def _sum_of_ones() -> tuple[float, str]:
 
 def numba() -> str:
     choose_kernels("numba", torch.device("cpu"), torch.float32)
-    from ..decoder.kernels.simd import LANES
+    from ..kernels.simd import LANES
 
     return f"{_version('numba')}: the CPU kernels, {LANES} sums at a time"
 

@@ -7,8 +7,8 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..checkpoints.hub import download
 from ..decoder.hub import TOKENIZER_FILES
-from ..policies.hub import download
 
 _WHOLE = ["config.json", "generation_config.json", "model.safetensors"]
 _WHOLE += [*TOKENIZER_FILES, "special_tokens_map.json", "spiece.model"]

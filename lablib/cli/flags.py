@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..comm import world
 from ..decoder.config import Config
 from ..decoder.limits import MOST_ROWS, context_of
+from ..transport import world
 from .prompts import parse_ids, read_prompts
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

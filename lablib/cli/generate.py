@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..comm import Mesh, world
+from ..comm import Mesh
 from ..decoder.cache import cache_bytes, check_room, free_bytes, step_bytes
 from ..decoder.config import Config, Share
 from ..decoder.decoder import Decoder, Generation
@@ -23,6 +23,7 @@ from ..decoder.limits import check_length, check_rows
 from ..decoder.options import PerRow, Request, requests
 from ..decoder.text import Tokenizer, tokenizer_for
 from ..runtime.cluster import Cluster
+from ..transport import world
 from . import flags
 from .flags import DTYPES, ROUNDS
 

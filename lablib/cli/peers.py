@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..comm import world
 from ..decoder.checkpoint import Checkpoint, shapes
 from ..decoder.decoder import Decoder
+from ..transport import world
 
 Engine = Callable[[list[list[int]], int], list[list[int]]]
 _GGUF_NAMES = {

@@ -1,6 +1,6 @@
 """The one door to the network: meshes, collectives and the trace."""
 
-from .chrome import load_trace, save_trace
+from ..transport.shared import shared_memory
 from .collectives import (
     all_gather,
     all_reduce,
@@ -13,8 +13,8 @@ from .collectives import (
     send_recv,
 )
 from .links import LINKS
+from .machinery.trace_files import load_trace, save_trace
 from .mesh import Axis, Mesh
-from .shared import shared_memory
 from .tracing import Event, Trace, trace
 
 __all__ = [

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import backend, shared, tap, world
-from .eager import eager
+from ..transport import backend, shared, tap, world
+from ..transport.reductions import check_reduction, combine
+from ..transport.tap import OneCall
+from ..transport.tensors import copy, join, plain, resized
+from ..transport.torch_internals import eager
 from .mesh import Axis, check_axis, check_listable
-from .reductions import check_reduction, combine
-from .tap import OneCall
-from .tensors import copy, join, plain, resized
 
 
 @eager

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from . import world
-from .eager import eager
+from ..transport import world
+from ..transport.torch_internals import eager
 from .links import LINKS
 
 _ROLES = ("dp", "pp", "tp")

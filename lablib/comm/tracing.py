@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from . import tap, world
-from .calls import Call
+from ..transport import tap, world
+from ..transport.calls import Call
 
 
 @dataclass

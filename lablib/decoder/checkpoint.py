@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..policies.hub import AGAIN, weight_files
+from ..checkpoints.hub import AGAIN, weight_files
 from .config import Config
 from .config_files import read_config_json
 

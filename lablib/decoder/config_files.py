@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ..policies.hub import AGAIN
+from ..checkpoints.hub import AGAIN
 from .config import ACTIVATIONS, Config
 
 _REQUIRED = object()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..policies.hub import AGAIN
+from ..checkpoints.hub import AGAIN
 from .checkpoint import ALL, check_layers, shapes
 from .config_files import read_config_ini
 

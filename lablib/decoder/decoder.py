@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from .. import comm
-from ..comm import Mesh, world
+from ..comm import Mesh
+from ..kernels import choose_kernels
+from ..transport import world
 from . import loop
 from .cache import Cache, Need, cache_bytes, check_room, free_bytes, step_bytes
 from .hub import open_checkpoint
 from .inputs import read_rectangle, takes_encoding_as_keywords
-from .kernels import choose_kernels
 from .limits import MOST_MICROBATCHES, check_rows
 from .model import Model, Step
 from .options import requests

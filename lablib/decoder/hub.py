@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..policies.hub import SAFETENSORS, download
+from ..checkpoints.hub import SAFETENSORS, download
 from .checkpoint import Checkpoint
 from .config_files import read_config_json
 from .converted import Converted

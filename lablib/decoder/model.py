@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Mesh
+from ..kernels.reference import Kernels, Launch
 from .cache import Cache
 from .config import Config, Share
-from .kernels.twins import Kernels, Launch
 from .weights import Layer, Weights
 
 

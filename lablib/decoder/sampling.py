@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels.twins import Kernels
+from ..kernels.reference import Kernels
 from .options import Options
 
 

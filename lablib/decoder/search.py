@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .kernels.twins import Kernels
+from ..kernels.reference import Kernels
 from .options import Request
 from .sampling import distribution, draw, ends_with, penalise
 from .text import Tokenizer

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..policies.hub import cached_or_download
+from ..checkpoints.hub import cached_or_download
 from .hub import TOKENIZER_FILES, has_tokenizer
 
 _PIECE = 1 << 16  # characters

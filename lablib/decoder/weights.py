@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..comm import Mesh
+from ..kernels.reference import Kernels, Linear, Norm
+from ..transport.torch_internals import tree_leaves
 from .checkpoint import Checkpoint
 from .converted import Converted
-from .kernels.twins import Kernels, Linear, Norm
 
 
 class Layer(NamedTuple):
@@ -63,7 +64,7 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        leaves = torch.utils._pytree.tree_leaves([self.embedding, self.head, self.layers])
+        leaves = tree_leaves([self.embedding, self.head, self.layers])
         return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 

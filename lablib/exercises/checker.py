@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm import Event, Mesh, Trace, trace, world
+from ..comm import Event, Mesh, Trace, trace
 from ..runtime.cluster import cluster_of
 from ..runtime.errors import DeadlockError, RankError
-from ..sharding.cost import ring
-from ..sharding.explain import explain, settled
+from ..sharding.cost import ring_cost
 from ..sharding.layout import Layout
+from ..sharding.machinery.explain import explain, settled
 from ..sharding.steps import COLLECTIVES
+from ..transport import world
 from .task import Task
 
 
@@ -45,7 +46,7 @@ class Budget:
 
 def _sent(event: Event) -> float:
     if event.op in COLLECTIVES:
-        return ring(event.op, event.nbytes, len(event.group))[1]
+        return ring_cost(event.op, event.nbytes, len(event.group))[1]
     return 0 if event.op == "recv" else event.nbytes
 
 

@@ -6,13 +6,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ..comm import Axis, Mesh, world
+from ..comm import Axis, Mesh
 from ..comm.mesh import check_axis
 from ..sharding.agreement import agree
 from ..sharding.layout import Layout, deal, part_lengths
-from ..sharding.parameters import shard_parameter, table_of
+from ..sharding.machinery.parameters import shard_parameter, table_of
 from ..sharding.spec import ShardingSpec
-from .takeover import blank, check_takeover, inherit, stock_class
+from ..transport import world
+from ..transport.torch_internals import ModuleThatSeesMoves
+from .machinery.takeover import blank, check_takeover, inherit, stock_class
 
 Parts = int | Sequence[int]
 
@@ -49,7 +51,7 @@ def fresh(
     return whole
 
 
-class ParallelModule(nn.Module):
+class ParallelModule(ModuleThatSeesMoves):
     """A module whose parameters are plain local tensors, each of which carries its `Layout`."""
 
     _kind: ClassVar[type]  # the torch layer that it replaces
@@ -96,12 +98,8 @@ class ParallelModule(nn.Module):
             tensor = whole.get_parameter(name)
             self.get_parameter(name).copy_(layout.shard(tensor.t() if transposed else tensor))
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        had_no_values = [name for name in self.layouts if self.get_parameter(name).is_meta]
-        super()._apply(*args, **kwargs)
+    def _after_move(self, were_meta: list[str]) -> None:
         table_of(self).refresh()
-        for (
-            name
-        ) in had_no_values:  # code that initialises each nn.Linear would pass us by, and must be found out
+        # Code that initialises each nn.Linear would pass us by, and must be found out.
+        for name in self.layouts.keys() & were_meta:
             self.get_parameter(name).data.fill_(torch.nan)
-        return self

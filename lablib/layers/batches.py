@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..comm import Mesh
 from ..sharding.layout import deal
-from .labels import IGNORED, Deal, Labels, lost_track_of
+from .machinery.labels import IGNORED, Deal, Labels, lost_track_of
 
 Batch = TypeVar("Batch")
 

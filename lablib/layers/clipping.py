@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
 from .. import comm
-from ..comm import Axis, Mesh, world
+from ..comm import Axis, Mesh
 from ..comm.mesh import all_ranks
-from ..sharding.guards import parameters_of
+from ..sharding.machinery.guards import parameters_of
 from ..sharding.placement import is_dtensor, placement_of
+from ..transport import world
+from ..transport.torch_internals import ScalerThatAsks, is_flattened_by_fsdp
 from .base import peers
 from .record import mesh_of
 
@@ -31,7 +33,7 @@ def clip_grad_norm_(
     else:
         tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         mesh = _mesh_of_list(tensors)
-    if any(hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param") for tensor in tensors):
+    if any(map(is_flattened_by_fsdp, tensors)):
         raise ValueError("FullyShardedDataParallel hides its layouts: use its own clip_grad_norm_ method")
 
     dtype = torch.float64 if not tensors or any(t.dtype == torch.float64 for t in tensors) else torch.float32
@@ -53,24 +55,15 @@ def clip_grad_norm_(
     return total.to(dtype)
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(ScalerThatAsks):
     """torch's `GradScaler`, but if any rank's gradients overflow, all skip the step and lower the scale."""
 
     def __init__(self, device: str | None = None, *args: object, **kwargs: object) -> None:
         super().__init__(device or world.device().type, *args, **kwargs)  # type: ignore[arg-type]
 
-    def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
-        if self._scale is None:  # only a pipeline's last stage has a loss to scale
-            self._lazy_init_scale_growth_tracker(torch.device(self._device))
-        return super()._check_scale_growth_tracker(funcname)
-
-    def _unscale_grads_(
-        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
-        by_device = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-        here = torch.stack([found_inf, *(found.to(found_inf.device) for found in by_device.values())]).max()
-        anywhere = _over_the_mesh(here, all_ranks(_mesh_of_list(parameters_of(optimizer))), "max")
-        return {anywhere.device: anywhere}
+    def _overflowed(self, optimizer: torch.optim.Optimizer, here: Tensor) -> Tensor:
+        mesh = _mesh_of_list(parameters_of(optimizer))
+        return _over_the_mesh(here, all_ranks(mesh), "max")
 
 
 def _is_the_first_copy(parameter: Tensor, mesh: Mesh) -> bool:

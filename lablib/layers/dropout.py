@@ -8,9 +8,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..comm import Axis, world
+from ..comm import Axis
 from ..sharding.randomness import RandomStream, agreed_seed
-from .takeover import become
+from ..transport import world
+from .machinery.takeover import become
 
 # torch's other layers that draw masks, and the attribute that has the rate.
 _RATES = {

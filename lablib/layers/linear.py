@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.layout import in_part_order
-from ..sharding.parameters import owes_a_sum
+from ..sharding.machinery.parameters import owes_a_sum
 from ..sharding.placement import whole_layout
 from .base import ParallelModule, Parts, fresh, split_layout
-from .takeover import stock_class
+from .machinery.takeover import stock_class
 
 
 def is_transposed(linear: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from .. import comm
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.lookup import check_ids
-from .labels import count_targets
+from .machinery.labels import count_targets
 
 
 def vocab_parallel_cross_entropy(

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
-from ..comm.eager import eager
 from ..comm.mesh import check_axis
-from ..sharding.parameters import ParameterTable, owes_a_sum, place, table_of
+from ..sharding.machinery.parameters import ParameterTable, owes_a_sum, place, table_of
 from ..sharding.placement import Placement, placement_of, whole_layout
-from .after_backward import AfterBackward
+from ..transport.torch_internals import child_dict, eager, is_wrapper, module_hooks, parameter_dict
 from .base import peers
 from .batches import LabelCounts
-from .copies import agree_on_copies, is_new, refuse_unequal_copies, warn_of_adapters
 from .dropout import replace_plain_dropouts
 from .gradients import reduce_gradients
+from .machinery.after_backward import AfterBackward
+from .machinery.copies import agree_on_copies, is_new, refuse_unequal_copies, warn_of_adapters
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -33,7 +33,7 @@ class Record:
     def __init__(self, model: nn.Module, mesh: Mesh, *, implied: bool = False) -> None:
         self._start(model, mesh, implied)
         vars(model)["_lablib_record"] = self
-        if _before_forward not in model._forward_pre_hooks.values():
+        if _before_forward not in module_hooks(model, ["forward_pre"]).values():
             model.register_forward_pre_hook(_before_forward)
             model.register_forward_hook(_after_forward, with_kwargs=True)
         self.parameters()
@@ -59,7 +59,7 @@ class Record:
                 return
             del vars(module)["_lablib_record"]
         yield prefix, module
-        for name, child in module._modules.items():
+        for name, child in child_dict(module).items():
             if child is not None:
                 yield from self.modules(child, f"{prefix}{name}.")
 
@@ -165,7 +165,7 @@ def records_in(model: nn.Module) -> list[Record]:
     """Those of the model itself, of its parts, and of a model that it is a part of."""
     found: list[object] = []
     for module in model.modules():
-        found += [record_of(module), getattr(module._parameters, "owner", None)]
+        found += [record_of(module), getattr(parameter_dict(module), "owner", None)]
     return [record for record in dict.fromkeys(found) if isinstance(record, Record)]
 
 
@@ -270,19 +270,15 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     above, below = _owner_of(parent), _owner_of(child)
     if above:
         above.parameters(child)
-    elif below and below.mesh.size > 1 and _has_weights(child) and not _only_wraps(parent):
+    elif below and below.mesh.size > 1 and _has_weights(child) and not is_wrapper(parent):
         Record(parent, below.mesh, implied=True)
 
 
 def _owner_of(module: nn.Module) -> Record | None:
-    table = vars(module).get("_parameters")
+    table = parameter_dict(module)
     return table.owner if isinstance(table, ParameterTable) and isinstance(table.owner, Record) else None
 
 
 def _has_weights(module: nn.Module) -> bool:
     """Models that share only an activation function have nothing to do with each other."""
     return next(module.parameters(), None) is not None
-
-
-def _only_wraps(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("torch._dynamo", "torch.nn.parallel", "torch.distributed"))

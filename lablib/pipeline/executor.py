@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from .. import comm
-from ..comm import world
 from ..layers.batches import warn_of_unequal_means
-from ..layers.labels import IGNORED, Deal, Labels
+from ..layers.machinery.labels import IGNORED, Deal, Labels
 from ..sharding.layout import deal
-from .post import Post, Routes
+from ..transport import world
+from ..transport.torch_internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from .messages import Post, Routes
 from .schedule import Schedule, Span
 from .stages import Stages
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import comm
-from ..comm import Axis, Mesh, world
+from ..comm import Axis, Mesh
 from ..comm.collectives import all_gather_json
 from ..comm.mesh import Subset
 from ..layers.gradients import reduce_gradients
 from ..layers.record import Record, no_sync, records_in
 from ..sharding.agreement import agree, differing
 from ..sharding.placement import Placement
+from ..transport import world
 
 
 class Stages(nn.Module):

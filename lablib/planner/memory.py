@@ -6,7 +6,7 @@ import torch
 
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
-from ..policies.engine import check_mesh
+from ..policies.parallelize import check_mesh
 from .limits import check_config, check_counts
 from .work import Shard, neox_training
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..decoder.config import Config
-from ..policies.t5 import place_t5_layers
+from ..models.t5_stage import place_t5_layers
 from ..sharding.layout import deal
 
 

@@ -12,17 +12,13 @@ from ..comm import Axis
 from ..layers.linear import ColumnParallelLinear
 from ..layers.loss import vocab_parallel_cross_entropy
 from ..sharding.randomness import generator_of
+from ..transport.transformers_internals import leave_static_cache_unsized
 
 
 def adapt_generate(model: Any, axis: Axis) -> None:
     vars(model)["generate"] = functools.partial(_generate_together, model, axis, vars(model).get("generate"))
     if axis.size > 1:
-        # It would size a static cache for all heads. Without it, the cache takes the shape of its first keys.
-        vars(model)["_get_static_cache_init_shape"] = _unknown
-
-
-def _unknown() -> None:
-    return None
+        leave_static_cache_unsized(model)
 
 
 def adapt_head(model: Any, axis: Axis) -> None:

@@ -13,7 +13,7 @@ from ..comm import Mesh
 from ..comm.mesh import check_listable
 from ..sharding.layout import Layout
 from ..sharding.placement import is_split, whole_layout
-from .parents import read_parents
+from .machinery.parents import read_parents
 from .rules import Rule, is_built_in
 
 

@@ -12,9 +12,10 @@ from ..layers.base import split_layout
 from ..layers.dropout import ParallelDropout, draw_from
 from ..layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
 from ..layers.linear import ColumnParallelLinear, RowParallelLinear, is_transposed
-from ..layers.takeover import inherit, stock_class
+from ..layers.machinery.takeover import inherit, stock_class
 from ..sharding.layout import Layout, deal
 from ..sharding.randomness import RandomStream
+from ..transport.torch_internals import module_hooks
 
 __all__ = ["Attention", "Column", "Dropout", "Features", "Row", "Rule", "Vocab"]
 
@@ -167,7 +168,7 @@ class Dropout(Rule):
         return own_kind
 
     def _check(self, module: Any, axis: Axis) -> None:
-        if self.split and axis.size > 1 and (module._forward_pre_hooks or module._forward_hooks):
+        if self.split and axis.size > 1 and module_hooks(module, ["forward_pre", "forward"]):
             raise ValueError(
                 "it has a hook, which would see a block; if that will do, register it after the split"
             )

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..comm import Mesh
+from ..models.t5_stage import T5Stage, check_t5, keep_only, stage_options
 from ..pipeline.schedule import Schedule
 from ..pipeline.stages import Stages
 from ..sharding.layout import deal
-from .cuts import check_cut
-from .engine import check_mesh, split_over_tp
+from ..transport.torch_internals import child_dict, set_child_dict
+from .machinery.cuts import check_cut
+from .parallelize import check_mesh, split_over_tp
 from .policy import for_class
 from .rules import Rule
-from .t5 import T5Stage, check_t5, keep_only, stage_options
 
 
 class Anatomy(NamedTuple):
@@ -30,7 +31,7 @@ class Anatomy(NamedTuple):
 
 
 def _sequential(model: nn.Sequential) -> Anatomy:
-    return Anatomy([], list(model._modules), [], _call_sequential)
+    return Anatomy([], list(child_dict(model)), [], _call_sequential)
 
 
 def _call_sequential(model: nn.Module, first: bool, *inputs: Any) -> Any:
@@ -124,7 +125,7 @@ def split_stages(
 
 def _swap(model: nn.Module, name: str, new: nn.Module) -> nn.Module:
     parent, _, child = name.rpartition(".")
-    children = model.get_submodule(parent)._modules
+    children = child_dict(model.get_submodule(parent))
     old = model.get_submodule(name)
     children[child] = new
     return old
@@ -152,7 +153,8 @@ class _T5Stages(_OneModel):
     def __init__(self, model: Any, stages: list[T5Stage], placement: Sequence[int], mesh: Mesh) -> None:
         mine = {number: stage for number, stage in enumerate(stages) if placement[number] == mesh["pp"].index}
         tied = _tied(model, [stage.parameters() for stage in stages], placement, mesh["pp"].index)
-        model._modules = keep_only(model, [path for stage in mine.values() for path in stage.paths])._modules
+        kept = keep_only(model, [path for stage in mine.values() for path in stage.paths])
+        set_child_dict(model, child_dict(kept))
         super().__init__(dict.fromkeys(mine, model), mesh, tied=tied)
         self.t5_stages, self._last = mine, len(stages) - 1
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeGuard
 
-from ..comm.calls import Call
+from ..transport.calls import Call
 
 Entry = list[Call]  # calls that should pair up, at most one per rank
 

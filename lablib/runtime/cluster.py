@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
-from ..comm import shared, world
+from ..transport import shared, world
 from . import host, worker
 from .crew import Crew
 from .output import in_notebook

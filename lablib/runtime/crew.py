@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ..comm.world import name_ranks
+from ..transport.world import name_ranks
 from . import diagnosis, wire, worker
 from .board import Board, missing
 from .errors import RankError

@@ -5,8 +5,8 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from ..comm.calls import Call
-from ..comm.world import name_ranks
+from ..transport.calls import Call
+from ..transport.world import name_ranks
 from .board import Entry, disagreement, has_sender, is_open_ended, missing
 from .errors import DeadlockError, RankError
 from .guard import Status

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..comm import tap, world
-from ..comm.calls import Call
-from ..comm.sites import user_lines
+from ..transport import tap, world
+from ..transport.calls import Call
+from ..transport.sites import user_lines
+from ..transport.torch_internals import sender_of
 from .board import Board, Entry, disagreement, has_sender, is_open_ended
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -63,7 +64,7 @@ class Guard(tap.Watcher):
             result = self._interruptibly(torch_wait)
             if is_open_ended(call):
                 self.board.withdraw(call)
-                call = call._replace(peer=call.group[work._source_rank()])
+                call = call._replace(peer=call.group[sender_of(work)])
                 self.board.post(call)
             # A backend may let a rank go before all its peers arrive. We never do, so that a program
             # deadlocks on every backend or on none.

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch.multiprocessing as mp
 
-from ..comm.launcher import loopback
+from ..transport.launcher import loopback
 from .worker import Settings, Worker
 
 

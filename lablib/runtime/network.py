@@ -14,12 +14,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from ..comm import tap, world
-from ..comm.calls import new_call
+from ..transport import tap, world
+from ..transport.calls import new_call
+from ..transport.torch_internals import abort_nccl_groups, backends_of, group_registry, replace_group_maker
 from .board import Board
 from .guard import Guard
 
@@ -31,14 +30,13 @@ class Network:
         self._sockets: set[tuple[int, int]] = set()
         self.guard: Guard | None = None
         self._replaying = False
-        self._make_group = c10d._new_process_group_helper
-        c10d._new_process_group_helper = self._make_watched_group
+        self._make_group = replace_group_maker(self._make_watched_group)
 
     def connect(self, folder: Path) -> None:
         """Make the world's group, then again every group that there was. Old group objects keep working."""
         if self.guard is not None:
             self.guard.close()
-        state = c10d._world
+        state = group_registry
         old = [(weakref.ref(g), state.pg_group_ranks.get(g, {}), known) for g, known in state.pg_map.items()]
         groups = {
             (name, tuple(state.pg_group_ranks[g]), str(dist.get_backend(g)))
@@ -46,9 +44,7 @@ class Network:
             if g is not dist.group.WORLD and g in state.pg_group_ranks
         }
         count = state.group_count
-        backends = [
-            g._get_backend(kind) for g in state.pg_map for kind in g._device_types if kind.type == "cpu"
-        ]
+        backends = [backends_of(g).get("cpu") for g in state.pg_map]
         tap.forget_calls()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -84,11 +80,7 @@ class Network:
                 connection.getpeername()  # raises for a listener, which gloo must keep
                 connection.shutdown(socket.SHUT_RDWR)
         if "nccl" in self._backend and dist.is_initialized():
-            nccl: Any = c10d._get_default_group()._get_backend(torch.device("cuda"))
-            nccl._group_start()  # aborts of several communicators could otherwise wait for each other
-            for group in list(c10d._world.pg_names):
-                group.abort()
-            nccl._group_end()
+            abort_nccl_groups()
 
     def _make_watched_group(self, *args: Any, **kwargs: Any) -> Any:
         """torch makes every group through this. Making one is a collective too, and can hang like one."""
@@ -98,7 +90,7 @@ class Network:
             callers = range(self._size) if name.isdigit() else members  # torch numbers groups that need all
             call = new_call("new_group", callers, f"new {name}", str(list(members)), str(list(members)))
             self.guard.meet(tap.as_written(call))
-        if bound.arguments.get("timeout") == c10d.default_pg_timeout:
+        if bound.arguments.get("timeout") == dist.default_pg_timeout:
             bound.arguments["timeout"] = self._timeout
         before, make = _open_sockets(), functools.partial(self._make_group, *bound.args, **bound.kwargs)
         try:

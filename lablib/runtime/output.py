@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..comm.world import name_ranks
+from ..transport.world import name_ranks
 
 HEAD, TAIL = 20_000, 2_000  # characters kept from the start and the end of a rank's text
 MAX_DISPLAYS = 20  # figures and the like, per rank

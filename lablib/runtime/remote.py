@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from ..comm.sites import is_cell
+from ..transport.sites import is_cell
 from . import link
 from .guard import Status
 from .keeper import Keeper

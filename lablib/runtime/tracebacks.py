@@ -5,8 +5,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from ..comm import tap
-from ..comm.sites import is_cell
+from ..transport import tap
+from ..transport.sites import is_cell
 from .output import HEAD, TAIL, cut
 
 _HINTS = {

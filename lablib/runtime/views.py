@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..transport.torch_internals import negated_view, storage_id
+
 Stored = Tensor | torch.TypedStorage | torch.UntypedStorage
 
 
 def trimmed(items: Sequence[Stored]) -> list[Stored]:
     """The same tensors, in order. A storage that is itself among them stays whole, and so do its views."""
-    whole = {item.untyped()._cdata for item in items if not isinstance(item, Tensor)}
+    whole = {storage_id(item.untyped()) for item in items if not isinstance(item, Tensor)}
     by_storage = defaultdict(list)
     for item in items:
-        if isinstance(item, Tensor) and _is_dense(item) and item.untyped_storage()._cdata not in whole:
-            by_storage[item.untyped_storage()._cdata].append(item)
+        if isinstance(item, Tensor) and _is_dense(item) and storage_id(item.untyped_storage()) not in whole:
+            by_storage[storage_id(item.untyped_storage())].append(item)
     replacements: dict[int, Tensor] = {}
     for views in by_storage.values():
         for old, new in _trim(views):
@@ -90,4 +92,4 @@ def _moved(x: Tensor, part: torch.UntypedStorage, start: int) -> Tensor:
     """`x` as a view of `part`, which begins at element `start` of its storage."""
     moved = x.new_empty(0).set_(part, x.storage_offset() - start, x.shape, x.stride())
     moved = moved.conj() if x.is_conj() else moved
-    return torch._neg_view(moved) if x.is_neg() else moved
+    return negated_view(moved) if x.is_neg() else moved

@@ -11,9 +11,8 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch._tensor import _rebuild_from_type_v2
-from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
 
+from ..transport.torch_internals import REBUILD_DENSE, rebuild_subclass
 from .link import TooLarge
 from .views import Stored, trimmed
 
@@ -53,12 +52,12 @@ class _Pickler(cloudpickle.Pickler):
 def _around_a_bare_tensor(x: torch.Tensor) -> Any:
     """torch pickles a subclass, or a tensor with attributes, with its whole storage. Put a bare view in its place."""
     recipe = x.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    if recipe[0] is not _rebuild_from_type_v2:
+    if recipe[0] is not rebuild_subclass:
         return recipe
     rebuild, kind, arguments, state = recipe[1]
-    if rebuild not in (_rebuild_tensor_v2, _rebuild_tensor_v3):
+    if rebuild not in REBUILD_DENSE:
         return recipe
-    return _rebuild_from_type_v2, (_itself, kind, (rebuild(*arguments),), state)
+    return rebuild_subclass, (_itself, kind, (rebuild(*arguments),), state)
 
 
 def _itself(x: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..comm import shared, world
+from ..transport import shared, world
 from . import link, wire
 from .network import Network
 from .tracebacks import format_error

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import comm
-from ..comm import Axis, world
+from ..comm import Axis
+from ..transport import world
 
 
 def checksum(tensor: Tensor) -> int:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from .. import comm
-from ..comm import Axis, Mesh, shared, world
+from ..comm import Axis, Mesh
 from ..comm.mesh import all_ranks
 from ..runtime import host
 from ..runtime.cluster import Cluster, current_cluster
-from .cost import ring
+from ..transport import shared, world
+from .cost import ring_cost
 from .steps import COLLECTIVES
 
 SIZES = tuple(4**i << 10 for i in range(1, 8))  # 4 KiB to 16 MiB
@@ -60,7 +61,7 @@ def fit(samples: Sequence[Sample], n: int) -> tuple[float, float]:
     """Least squares on the relative error, or the largest message would decide everything."""
     from scipy.optimize import nnls
 
-    terms = np.array([np.array(ring(s.op, s.nbytes, n)) / s.seconds for s in samples])
+    terms = np.array([np.array(ring_cost(s.op, s.nbytes, n)) / s.seconds for s in samples])
     scale = terms.max(axis=0)
     alpha, beta = nnls(terms / scale, np.ones(len(samples)))[0] / scale
     return float(alpha), float(beta)

@@ -9,7 +9,7 @@ from .steps import COLLECTIVES, CommSpec
 Cost = dict[str, float]  # "forward", "backward" and "total"
 
 
-def ring(op: str, nbytes: float, n: int) -> tuple[int, float]:
+def ring_cost(op: str, nbytes: float, n: int) -> tuple[int, float]:
     """The messages and the bytes that each of `n` ranks sends, when each passes `nbytes` to `op`.
 
     These are the ring algorithms, and for all-to-all, a direct exchange with each peer in turn.
@@ -26,7 +26,7 @@ def ring(op: str, nbytes: float, n: int) -> tuple[int, float]:
 
 def collective_time(op: str, nbytes: float, axis: Axis) -> float:
     """Modelled seconds for `op` along `axis`, where `nbytes` is the tensor that each rank passes."""
-    messages, sent = ring(op, nbytes, axis.size)
+    messages, sent = ring_cost(op, nbytes, axis.size)
     alpha, beta = _slowest(axis, op, [dim for dim in axis.dims if axis.mesh.shape[dim] > 1], nbytes)
     return messages * alpha + sent * beta
 

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..comm import Mesh
+from ..transport.torch_internals import strided_shard
 from .spec import ShardingSpec
 
 
 def to_placements(spec: ShardingSpec, mesh: Mesh) -> tuple[Any, ...]:
-    from torch.distributed.tensor.placement_types import Partial, Replicate, Shard, _StridedShard
+    from torch.distributed.tensor import Partial, Replicate, Shard
 
     placements: list[Any] = [Partial() if axis in spec.partial else Replicate() for axis in range(mesh.ndim)]
     for dim, axes in enumerate(spec.dims):
         for i, axis in enumerate(axes):
             # DTensor cuts in the order of the axes. For S10, it must be told how many cuts came first.
             earlier = math.prod(mesh.shape[other] for other in axes[:i] if other > axis)
-            placements[axis] = Shard(dim) if earlier == 1 else _StridedShard(dim, split_factor=earlier)
+            placements[axis] = Shard(dim) if earlier == 1 else strided_shard(dim, earlier)
     return tuple(placements)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis
 from ..comm.collectives import chunk_sizes, cut, gather_with_sizes, swap_lengths
-from ..comm.eager import eager
+from ..transport.torch_internals import eager
 
 Move = Callable[[Tensor], Tensor]
 Sizes = Sequence[int] | None

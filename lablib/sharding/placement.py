@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis, Mesh
-from ..comm.eager import eager
+from ..transport.torch_internals import eager
 from .layout import Layout
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from .. import comm
-from ..comm import Axis, world
-from ..comm.eager import eager
+from ..comm import Axis
 from ..comm.mesh import check_axis
+from ..transport import world
+from ..transport.torch_internals import eager, in_backward_pass
 
 _REMEMBERED = 4096  # uses of one stream that activation checkpointing can replay
 
@@ -57,7 +58,7 @@ class RandomStream:
         # Checkpointing rewinds torch's own generator before it recomputes, so a ticket drawn from that
         # generator comes up again in the backward pass, and tells us which use to repeat.
         ticket = _draw()
-        if torch._C._current_graph_task_id() != -1 and ticket in self._past:
+        if in_backward_pass() and ticket in self._past:
             return self._past[ticket]
         self.state[1] += 1
         self._past.pop(ticket, None)

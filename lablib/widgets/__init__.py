@@ -5,10 +5,10 @@ from typing import Any
 
 from ..comm import Mesh, Trace
 from ..pipeline.schedule import Schedule
-from ..sharding.auto.solver import Solution
 from ..sharding.calibration import CalibratedMesh
 from ..sharding.layout import Layout
 from ..sharding.reshard import ReshardPlan
+from ..solver.search import Solution
 from .costs import cost_explorer, draw_calibration
 from .decoding import cache_explorer, prompt_box, stage_timeline
 from .deployments import planner_explorer

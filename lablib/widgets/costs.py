@@ -7,7 +7,7 @@ import numpy as np
 
 from ..comm import Mesh
 from ..sharding.calibration import CalibratedMesh
-from ..sharding.cost import collective_time, ring
+from ..sharding.cost import collective_time, ring_cost
 from ..sharding.steps import COLLECTIVES
 from .explorer import Explorer
 from .style import INK, LINE, MUTED, Canvas, Picture, format_bytes, format_seconds
@@ -53,7 +53,7 @@ def draw_costs(alpha: float, beta: float, nbytes: float, ranks: int) -> Picture:
         return collective_time(op, whole if op == "all_reduce" else whole / ranks, axis)
 
     canvas = Canvas(380)
-    messages, per_byte = ring("all_reduce", 1, ranks)
+    messages, per_byte = ring_cost("all_reduce", 1, ranks)
     crossover = messages * alpha / (per_byte * beta)
     taken = format_seconds(time("all_reduce", nbytes))
     caption = f"{format_bytes(nbytes)} on {ranks} ranks: all_reduce takes {taken}, modelled"

@@ -9,8 +9,8 @@ import numpy as np
 from torch import nn
 
 from ..comm import Mesh
-from ..sharding.auto.graph import Node
-from ..sharding.auto.solver import Problem, Solution
+from ..solver.graph import Node
+from ..solver.search import Problem, Solution
 from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, Canvas, Picture, format_bytes, format_seconds
 

@@ -1,6 +1,7 @@
 """The library's own source, pulled live into a notebook."""
 
 import inspect
+import pkgutil
 import textwrap
 from typing import Any
 
@@ -21,5 +22,6 @@ class Source:
 
 
 def show_source(*things: Any) -> Source:
-    """Display the source of functions, methods or classes, as it is now."""
-    return Source({f"{t.__module__}.{t.__qualname__}": textwrap.dedent(inspect.getsource(t)) for t in things})
+    """Display the source of functions, methods or classes, as it is now. Each may be given by its dotted name."""
+    found = [pkgutil.resolve_name(thing) if isinstance(thing, str) else thing for thing in things]
+    return Source({f"{t.__module__}.{t.__qualname__}": textwrap.dedent(inspect.getsource(t)) for t in found})

@@ -8,7 +8,7 @@ import ipywidgets as w
 from matplotlib.ticker import MaxNLocator
 
 from ..comm import Trace
-from ..comm.world import name_ranks
+from ..transport.world import name_ranks
 from .explorer import Explorer
 from .layouts import MAX_RANKS
 from .style import INK, LINE, MUTED, WIDTH, Canvas, Picture, format_bytes, format_seconds, rank_color, tint

@@ -16,8 +16,9 @@ from matplotlib.ticker import FuncFormatter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lablib.decoder import kernels, roofline
-from lablib.decoder.kernels import twins
+from lablib import kernels
+from lablib.kernels import reference as twins
+from lablib.kernels import roofline
 from lablib.widgets.style import INK, LINE, MUTED, WIDTH, Picture
 
 

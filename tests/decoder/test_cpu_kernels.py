@@ -17,9 +17,10 @@ from torch.testing import assert_close
 from lablib import Decoder
 from lablib.decoder.cache import Cache, Need
 from lablib.decoder.config import Config, Share
-from lablib.decoder.kernels import choose_kernels, twins
-from lablib.decoder.kernels.cpu import NumbaKernels, quantize
 from lablib.decoder.model import Step
+from lablib.kernels import choose_kernels
+from lablib.kernels import reference as twins
+from lablib.kernels.cpu import NumbaKernels, quantize
 
 CPU = torch.device("cpu")
 
@@ -182,7 +183,7 @@ def test_int8_weights_are_half_the_size_and_nearly_as_good(pythia):
 
 
 def test_auto_falls_back_and_says_why(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lablib.decoder.kernels.cpu", None)
+    monkeypatch.setitem(sys.modules, "lablib.kernels.cpu", None)
     with pytest.warns(UserWarning, match="pip install numba.*torch kernels"):
         assert choose_kernels("auto", CPU, torch.float32).name == "torch"
     for name, quantized, words in (

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lablib import PerRow
-from lablib.decoder.kernels import choose_kernels
 from lablib.decoder.options import Options
 from lablib.decoder.sampling import distribution, draw
+from lablib.kernels import choose_kernels
 
 ENDS = [0, 3, 12, 20, 33, 41, 50]  # many, so that beams end at different steps
 

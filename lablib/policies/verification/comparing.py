@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from ... import comm
-from ...comm import Mesh, world
+from ...comm import Mesh
 from ...comm.collectives import all_gather_json
 from ...comm.mesh import all_ranks
 from ...layers.base import peers
-from ...sharding.explain import explain
 from ...sharding.layout import Layout
+from ...sharding.machinery.explain import explain
 from ...sharding.placement import whole_layout
 from ...sharding.spec import ShardingSpec
+from ...transport import world
 from .watching import Key
 
 # The error that is allowed, as a share of the tensor's size. transformers does its norms and its softmax in float32

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ...comm import Axis
 from ...comm.collectives import all_gather_json
+from ...models.t5_masks import T5Masks
 from ...pipeline.executor import Pipeline
 from ...pipeline.schedule import Action, Schedule
 from ...pipeline.stages import Stages
-from ..masks import T5Masks
 from ..stages import Elsewhere
 
 

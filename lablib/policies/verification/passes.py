@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ... import comm
-from ...comm import Mesh, world
+from ...comm import Mesh
 from ...pipeline.stages import Stages
 from ...sharding.layout import Layout
 from ...sharding.placement import is_split, layout_of
 from ...sharding.randomness import generator_of
+from ...transport import world
+from ...transport.torch_internals import tree_map_only
 from .comparing import Comparison, Pair, tolerance_for, typical_size
 from .pairing import Pairing, one_microbatch, stage_arguments
 from .watching import Key, Watch, left_as_found, snapshot, tensors_in

@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from ...comm import Mesh, world
+from ...comm import Mesh
 from ...comm.collectives import all_gather_json
 from ...comm.mesh import all_ranks
 from ...layers.base import peers
-from ...layers.copies import by_holders
+from ...layers.machinery.copies import by_holders
 from ...layers.record import mesh_of
 from ...pipeline.executor import Pipeline
 from ...pipeline.stages import Stages
 from ...sharding.agreement import checksum, differing
 from ...sharding.placement import is_dtensor, is_split, placement_of
+from ...transport import world
+from ...transport.torch_internals import tree_map_only
 from .comparing import TOLERANCES
 from .pairing import pair_up
 from .passes import Passes

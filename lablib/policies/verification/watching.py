@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...comm import world
 from ...sharding.placement import is_dtensor
 from ...sharding.randomness import RandomStream
+from ...transport import world
+from ...transport.torch_internals import in_backward_pass
 
 
 class Key(NamedTuple):
@@ -45,12 +46,12 @@ class Watch:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.seen: dict[Key, Tensor | None] = {}
         self.calls: Counter[str] = Counter()
-        self._modules = modules
+        self._watched = modules
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name, module in self._modules.items():
+            for name, module in self._watched.items():
                 before = functools.partial(self._before, name)
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(functools.partial(self._after, name)))
@@ -62,7 +63,7 @@ class Watch:
 
     def _before(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-        if x is None or torch._C._current_graph_task_id() != -1:  # recomputed for the backward pass
+        if x is None or in_backward_pass():  # recomputed for the backward pass
             return None
         self.note(Key("input", name, self.calls[name]), x)
         alias = x.view_as(x)  # its gradient is this module's share alone, whoever else uses x
@@ -71,7 +72,7 @@ class Watch:
         return args, {key: alias if value is x else value for key, value in kwargs.items()}
 
     def _after(self, name: str, _: nn.Module, args: object, output: object) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward_pass():
             return
         for y in tensors_in(output)[:1]:
             self.note(Key("output", name, self.calls[name]), y)

@@ -1,0 +1,1 @@
+"""Files: the hub, the one reader of pretrained weights, saving, resuming and exporting."""

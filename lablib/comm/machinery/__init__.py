@@ -1,0 +1,1 @@
+"""The plumbing under `comm`. No lesson needs it."""

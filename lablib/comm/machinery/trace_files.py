@@ -1,0 +1,126 @@
+"""Traces as one JSON file in Chrome's trace format, which Perfetto opens and which we can read back."""
+
+import dataclasses
+import json
+import math
+import os
+import secrets
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...transport import tap, world
+from ...transport.torch_internals import eager
+from ..collectives import all_gather_json
+from ..mesh import Axis, Mesh
+from ..tracing import Event, Trace
+
+VERSION = 1
+
+
+@eager
+def save_trace(path: str | Path, record: Trace) -> None:
+    """Every rank calls this with its own trace, and rank 0 writes them all to `path`, on its own clock."""
+    if not isinstance(record, Trace):
+        raise TypeError(
+            f"expected the t of `with trace() as t`, not a {type(record).__name__}. "
+            "Call save_trace(path, t) on every rank: in a notebook, in a %%ranks cell."
+        )
+    target = Path(os.path.realpath(path))  # a link keeps pointing at it
+    everyone = Mesh(world.world_size())[0]
+    with tap.untraced():
+        shift = _clock_shift(everyone)
+        origin = min(all_gather_json(record.start + shift, everyone))
+        slices = all_gather_json(_slices(record, origin - shift), everyone)
+        about = {"lablib_trace_version": VERSION, "origin": origin}
+        failure = None
+        if world.rank() == 0:
+            try:
+                _replace(target, json.dumps({"otherData": about, "traceEvents": sum(slices, [])}))
+            except OSError as error:
+                failure = error.errno, error.strerror
+        failure = all_gather_json(failure, everyone)[0]
+    if failure:
+        code, reason = failure
+        raise OSError(code, f"rank 0 could not write {path} ({reason}). An earlier file there is unchanged")
+
+
+def _replace(target: Path, text: str) -> None:
+    """Write beside the file and then rename, so that nobody ever finds half of it."""
+    if target.exists() and not target.is_file():  # a rename would destroy a device such as /dev/null
+        target.write_text(text)
+        return
+    draft = target.parent / f".lablib-trace-{secrets.token_hex(8)}"
+    try:
+        with draft.open("x") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load_trace(path: str | Path) -> list[Trace]:
+    """Every rank's trace from a file that `save_trace` wrote, ready for `widgets.timeline`. It needs no ranks."""
+    try:
+        contents = json.loads(Path(path).read_bytes())
+        if (version := contents["otherData"]["lablib_trace_version"]) == VERSION:
+            return _traces(contents["traceEvents"], contents["otherData"]["origin"])
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is not a trace that save_trace wrote, or it is damaged") from None
+    raise ValueError(f"{path} has format version {version}, and this lablib reads {VERSION}: upgrade lablib")
+
+
+def _clock_shift(everyone: Axis) -> float:
+    """The least that we must add to our clock to agree with rank 0's. On its own host that is nothing.
+
+    Rank 0 reads its clock between two collectives, so after we entered the first and before we leave the second.
+    """
+    low, high, entered = -math.inf, math.inf, -math.inf
+    for _ in range(8):
+        now = time.time()
+        theirs = all_gather_json(now, everyone)[0]
+        low, high, entered = max(low, theirs - time.time()), min(high, theirs - entered), now
+    return min(max(0.0, low), high)
+
+
+def _slices(record: Trace, origin: float) -> list[dict[str, Any]]:
+    """A rank is a process. Its first row spans the trace, and calls that overlap in time get rows of their own."""
+
+    pid = record.rank + 1
+
+    def lane(row: int) -> dict[str, int]:
+        return {"pid": pid, "tid": pid * 10_000 + row}  # Perfetto wants no two threads with one id
+
+    def bar(name: str, row: int, start: float, end: float, **args: Any) -> dict[str, Any]:
+        times = {"ts": round((start - origin) * 1e6, 3), "dur": round((end - start) * 1e6, 3)}
+        return {"ph": "X", "name": name, **lane(row), **times, "args": args}
+
+    title = {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {record.rank}"}}
+    slices, busy_until = [title, bar("trace", 0, record.start, record.end, rank=record.rank)], {0: math.inf}
+    for event in record.events:
+        row = next((row for row, end in busy_until.items() if end <= event.start), len(busy_until))
+        busy_until[row], fields = event.end, dataclasses.asdict(event)
+        slices.append(bar(fields.pop("op"), row, **fields))
+    for row in busy_until:
+        name = "calls" if row else "all"
+        slices.append({"ph": "M", "name": "thread_name", **lane(row), "args": {"name": name}})
+    return slices
+
+
+def _traces(slices: list[dict[str, Any]], origin: float) -> list[Trace]:
+    traces: dict[int, Trace] = {}
+    for bar in (each for each in slices if each["ph"] == "X"):
+        start, args = origin + bar["ts"] / 1e6, bar["args"]
+        end = start + bar["dur"] / 1e6
+        if bar["name"] == "trace":
+            traces[bar["pid"]] = Trace(args["rank"], start, end)
+        else:
+            args["group"] = tuple(args["group"])
+            traces[bar["pid"]].events.append(Event(bar["name"], start=start, end=end, **args))
+    return list(traces.values())

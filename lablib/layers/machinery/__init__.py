@@ -1,0 +1,1 @@
+"""The plumbing under `layers`. No lesson needs it."""

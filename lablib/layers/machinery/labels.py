@@ -1,0 +1,134 @@
+"""A replica's labels, which remember the whole batch's, so that a mean loss over them is divided fairly."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...transport.torch_internals import eager, tree_leaves, tree_map_only
+
+IGNORED = -100  # the label of padding, in torch and in transformers
+
+_COPIES = {"to", "cuda", "cpu", "type", "type_as", "long", "float", "double", "clone", "contiguous", "detach"}
+_RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "view_as", "t", "transpose", "permute"}
+_MEANS_OVER_TARGETS = {F.cross_entropy, F.nll_loss}
+_MEANS_OVER_NUMBERS = {
+    F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits,
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Deal:
+    """One batch, dealt out. All that is made from a replica's labels shares it."""
+
+    replicas: int
+    uneven: bool  # do the replicas have different numbers of targets?
+    counted: Tensor | None = None  # what the last loss counted, in the whole batch
+    settled: bool = False  # a loss has been weighted, or was a sum
+
+
+# Uneven batches whose labels went through code that we cannot follow, since the last backward pass.
+lost_track_of: deque[Deal] = deque(maxlen=16)
+
+
+class Labels(Tensor):
+    """They follow a model's shifts and reshapes, up to the loss that takes a mean over them."""
+
+    deal: Deal
+    whole: Tensor
+    _rows_first: bool  # no reshape has mixed the rows with the tokens yet
+    _as_dealt: Tensor
+
+    @staticmethod
+    def of(own: Tensor, whole: Tensor, deal: Deal, rows_first: bool = True) -> "Labels":
+        labels = own.as_subclass(Labels)
+        vars(labels).update(deal=deal, whole=whole, _rows_first=rows_first, _as_dealt=own.clone())
+        return labels
+
+    def fair_count(self, ignore_index: int | None, weight: Tensor | None = None) -> Tensor:
+        """What to divide this replica's sum by, so that the mean over replicas is the whole batch's mean."""
+        self._check_unchanged()
+        targets = self.whole.flatten() if ignore_index is None else self.whole[self.whole != ignore_index]
+        total = len(targets) if weight is None else weight[targets.to(weight.device, torch.long)].sum()
+        self.deal.counted = torch.as_tensor(total, dtype=torch.float64)
+        self.deal.settled = True
+        return self.deal.counted / self.deal.replicas
+
+    def _check_unchanged(self) -> None:
+        own = self.as_subclass(Tensor)
+        if not torch.equal(own.nan_to_num(), self._as_dealt.nan_to_num()):
+            raise ValueError("these labels were changed after shard_batch: mask the whole batch's, before it")
+
+    @classmethod
+    @eager
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _MEANS_OVER_TARGETS | _MEANS_OVER_NUMBERS:
+            call = inspect.signature(func).bind(*args, **kwargs)
+            call.apply_defaults()
+            target, reduction = call.arguments["target"], call.arguments["reduction"]
+            if isinstance(target, Labels) and reduction == "mean":
+                return _share_of_the_mean(func, call.arguments)
+            if isinstance(target, Labels) and reduction == "sum":
+                target.deal.settled = True
+
+        plain_args, plain_kwargs = tree_map_only(Labels, lambda t: t.as_subclass(Tensor), (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if args and isinstance(args[0], Labels):
+            result = args[0]._follow(func, plain_args[1:], plain_kwargs, result)
+        if not isinstance(result, Labels) and torch.is_grad_enabled():
+            given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Labels))
+            lost_track_of.extend(labels.deal for labels in given if labels.deal.uneven)
+        return result
+
+    def _follow(
+        self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any, result: Tensor
+    ) -> Tensor:
+        name = func.__name__
+        if name in _COPIES or name in _RESHAPES:
+            whole = self.whole
+        elif self._rows_first and _keeps_the_rows(name, args, self._as_dealt.ndim):
+            whole = func(self.whole, *args, **kwargs)
+        else:
+            return result
+        self._check_unchanged()
+        return Labels.of(result, whole, self.deal, self._rows_first and name not in _RESHAPES)
+
+
+def _keeps_the_rows(name: str, args: Sequence[Any], ndim: int) -> bool:
+    """Does it act along the tokens, and so mean the same for the whole batch?"""
+    if name == "pad":
+        return len(args[0]) < 2 * ndim
+    index = args[0] if name == "__getitem__" else None
+    if not (isinstance(index, tuple) and 1 < len(index) <= ndim):
+        return False
+    every_row = index[0] is ... or (isinstance(index[0], slice) and index[0] == slice(None))
+    return every_row and all(isinstance(i, slice | int) for i in index[1:])
+
+
+def _share_of_the_mean(loss: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
+    labels = arguments["target"]
+    if loss in _MEANS_OVER_NUMBERS:
+        count = labels.fair_count(None)
+    elif labels.is_floating_point():  # a distribution over the classes for each target
+        count = labels.fair_count(None) / arguments["input"].shape[1]
+    else:
+        count = labels.fair_count(arguments["ignore_index"], arguments["weight"])
+    losses = loss(**arguments | {"target": labels.as_subclass(Tensor), "reduction": "none"})
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return (total / count.to(total)).to(losses.dtype)
+
+
+@eager
+def count_targets(target: Tensor, ignore_index: int) -> Tensor:
+    """What a mean over `target` divides by."""
+    return target.fair_count(ignore_index) if isinstance(target, Labels) else (target != ignore_index).sum()

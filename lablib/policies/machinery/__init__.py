@@ -1,0 +1,1 @@
+"""The plumbing under `policies`. No lesson needs it."""

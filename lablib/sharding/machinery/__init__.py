@@ -1,0 +1,1 @@
+"""The plumbing under `sharding`. No lesson needs it."""

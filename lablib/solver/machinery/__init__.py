@@ -1,0 +1,1 @@
+"""The plumbing under `solver`. No lesson needs it."""

@@ -1,0 +1,1 @@
+"""What carries a message: process groups, torchrun and shared memory. `routes.py` is the way in."""

@@ -1,0 +1,136 @@
+"""A one-way stream of tensors between two ranks, whose sends do not wait."""
+
+import functools
+import itertools
+import json
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..comm.mesh import Axis
+from . import shared, tap, world
+from .tensors import plain
+from .torch_internals import eager
+
+_HEADER = 512  # bytes
+# For each group, the largest packet of the last channel that used it. Both ends know it.
+_largest: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+class Channel:
+    """Both ends must open it at the same point. Messages arrive in order.
+
+    A message is one packet: a header that describes its tensors, then their bytes. The receiver expects a packet
+    as large as the largest so far. A larger one goes twice: first cut to that size, for its header, and then whole.
+    Each direction has its own process group, because on NCCL two sends that cross in one group would deadlock.
+    On one host, small packets go through a ring in shared memory, until the receiver falls a whole ring behind.
+    """
+
+    @eager
+    def __init__(self, axis: Axis, src: int, dst: int, device: torch.device) -> None:
+        self._src, self._dst, self._device = axis.ranks[src], axis.ranks[dst], device
+        self._group = world.group_of((self._src, self._dst))
+        self._size, self._needed = _largest.get(self._group, _HEADER), 0
+        self._listening: tuple[Tensor, Any] | None = None
+        self._ring = shared.ring_of(self._src, self._dst) if device.type == "cpu" else None
+        # NCCL's first send blocks until both ends meet, so get that over with while they do.
+        if device.type == "cuda" and self._group not in _largest:
+            tap.install()
+            call, peer = (dist.send, self._dst) if axis.index == src else (dist.recv, self._src)
+            call(self._empty(1), peer, self._group)
+
+    @eager
+    def send(self, tensors: Sequence[Tensor | None], note: float | None = None) -> list[Any]:
+        """Start sending, and return what to `wait()` on. `note` is a number that rides in the header."""
+        values = [None if t is None else plain(t) for t in tensors]
+        described = [None if t is None else _describe(t) for t in tensors]
+        text = json.dumps([note, *described], separators=(",", ":")).encode()
+        if len(text) > _HEADER:
+            raise ValueError(f"{len(tensors)} tensors are too many for one message: join some (about 12 fit)")
+        expected = self._size
+        sizes = [expected, self._size] if self._grow(described) else [expected]
+        packet = self._empty(self._size)
+        packet[:_HEADER] = torch.frombuffer(bytearray(text.ljust(_HEADER)), dtype=torch.uint8)
+        for slot, tensor in zip(_slots(packet, described), values):
+            if tensor is not None:
+                slot.copy_(tensor.detach())
+        return [self._start(packet[:size]) for size in sizes]
+
+    @eager
+    def recv(self, *, more: bool) -> tuple[list[Any], float | None]:
+        """The next tensors, `requires_grad` included, and their note. `more` promises another message."""
+        packet = self._next()
+        note, *described = json.loads(packet[:_HEADER].cpu().numpy().tobytes())
+        if self._grow(described):
+            packet = self._next()
+        # Listen early, so that it arrives while we compute. On a GPU that would be a kernel that spins.
+        if more and self._device.type == "cpu" and not self._ring_for(self._size):
+            self._listening = self._listen()
+        slots = zip(_slots(packet, described), described)
+        return [d and slot.detach().requires_grad_(bool(d[1])) for slot, d in slots], note
+
+    def _ring_for(self, size: int) -> shared.Ring | None:
+        return self._ring if size <= shared.LIMIT else None
+
+    def _start(self, packet: Tensor) -> Any:
+        if not (ring := self._ring_for(packet.numel())):
+            return dist.isend(packet, self._dst, self._group)
+        with tap.OneCall("send", packet, (self._src, self._dst), self._dst) as call:
+            call.shared, self._ring = True, None if ring.put(packet) else ring
+        return SimpleNamespace(wait=functools.partial(ring.wait_until_taken, ring.passed, call))
+
+    def _next(self) -> Tensor:
+        if ring := self._ring_for(self._size):
+            packet = self._empty(self._size)
+            with tap.OneCall("recv", packet, (self._src, self._dst), self._src) as call:
+                call.shared, self._ring = True, None if ring.get(packet, call) else ring
+        else:
+            (packet, handle), self._listening = self._listening or self._listen(), None
+            handle.wait()
+        return packet
+
+    def _grow(self, described: list[Any]) -> bool:
+        _largest[self._group] = self._needed = max(self._needed, _HEADER + sum(map(_room, described)))
+        grown, self._size = self._needed > self._size, max(self._size, self._needed)
+        return grown
+
+    def _listen(self) -> tuple[Tensor, Any]:
+        packet = self._empty(self._size)
+        return packet, dist.irecv(packet, self._src, self._group)
+
+    def _empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def _describe(x: Tensor) -> list[Any]:
+    """As short as can be, since the header is small."""
+    return [str(x.dtype).removeprefix("torch."), int(x.requires_grad), int(x.is_meta), *x.shape]
+
+
+def _nbytes(described: Any) -> int:
+    if described is None:
+        return 0
+    name, _, is_meta, *shape = described
+    return 0 if is_meta else math.prod(shape) * getattr(torch, name).itemsize
+
+
+def _room(described: Any) -> int:
+    """Bytes for one tensor, rounded up so that the next one is aligned."""
+    return -(-_nbytes(described) // 64) * 64
+
+
+def _slots(packet: Tensor, described: list[Any]) -> Iterator[Any]:
+    for d, start in zip(described, itertools.accumulate(map(_room, described), initial=_HEADER)):
+        yield d and _slot(packet[start : start + _nbytes(d)], d)
+
+
+def _slot(memory: Tensor, described: list[Any]) -> Tensor:
+    name, _, is_meta, *shape = described
+    dtype = getattr(torch, name)
+    return torch.empty(shape, dtype=dtype, device="meta") if is_meta else memory.view(dtype).view(shape)

@@ -1,0 +1,258 @@
+"""A tap on torch's communication operators.
+
+`dist.all_reduce`, DDP, FSDP and DTensor all end in a few dispatcher operators (`c10d::allreduce_`, ...).
+A kernel registered above the backend's sees every call before gloo or NCCL does. Traces listen here,
+and so does the guard that turns a hang into an error.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from . import world
+from .calls import OPERATORS, Call, describe, new_call, read_call, tensors_in
+from .torch_internals import Future, dispatch_keys, eager, keys_below_backend_select, schema_of, tree_map_only
+
+Finish = Callable[..., None]  # `OneCall` passes whether the call went through shared memory
+
+
+class Watcher:
+    """Told when a rank may block. A Cluster's ranks replace this one, which only puts gloo's errors into words."""
+
+    explains = False  # will it turn calls that disagree into an error?
+
+    def launching(self, call: Call) -> AbstractContextManager[None]:
+        return _explained(call)
+
+    def wait(self, call: Call | None, work: Any, torch_wait: Callable[[], Any]) -> Any:
+        with _explained(call):
+            return torch_wait()
+
+    def sleeping(self, call: Call) -> AbstractContextManager[Callable[[float], None]]:
+        """A long wait in shared memory. It yields a function, which is told each time at which nothing had come."""
+        return nullcontext(lambda _: None)
+
+
+@contextmanager
+def _explained(call: Call | None) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if call and any(words in str(error) for words in ("Timed out", "timeout", "by peer", "closed")):
+            error.add_note(
+                f"rank {call.rank} waited in {call}, but a peer has ended, is stuck or cannot be reached. "
+                f"Peers wait {world.timeout().total_seconds():g} s; under torchrun, LABLIB_TIMEOUT sets that."
+            )
+        raise
+
+
+class OneCall:
+    """The one door: all that happens inside is traced and diagnosed as a single call, whichever path it takes.
+
+    Describing a call costs more than a small message does, so that waits until someone asks.
+    """
+
+    __slots__ = "op", "x", "group", "peer", "reduction", "free", "shared", "_finishes", "_outer"
+
+    def __init__(
+        self,
+        op: str,
+        x: torch.Tensor,
+        group: tuple[int, ...],
+        peer: int | None = None,
+        reduction: str = "sum",
+        free: int | None = None,  # the dimension in which ranks may differ
+    ) -> None:
+        self.op, self.x, self.group, self.peer = op, x, group, peer
+        self.reduction, self.free, self.shared = reduction, free, False
+
+    def describe(self) -> Call:
+        x = self.x
+        payload, nbytes = ("", 0) if self.op == "barrier" else (describe(x.dtype, x.shape), x.nbytes)
+        written = describe(x.dtype, ["*" if d == self.free else n for d, n in enumerate(x.shape)])
+        reduction = "" if self.reduction == "sum" else f"op={self.reduction}"
+        call = new_call(self.op, self.group, "", payload, written, nbytes=nbytes, peer=self.peer)
+        return call._replace(reduction=reduction, written=written)
+
+    def __enter__(self) -> Self:
+        self._finishes: Sequence[Finish] = ()
+        if listeners and not _current.untraced:
+            self._synchronize()  # or the time of earlier kernels would count as ours
+            call = self.describe()
+            self._finishes = [listen(call) for listen in listeners]
+        self._outer, _current.call = _current.call, self
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        _current.call = self._outer
+        if self._finishes and not error:
+            self._synchronize()
+        for finish in self._finishes:
+            finish(self.shared)
+
+    def _synchronize(self) -> None:
+        if self.x.is_cuda:
+            torch.cuda.current_stream(self.x.device).synchronize()
+
+
+class _Current(threading.local):
+    call: OneCall | None = None  # the `comm` call that this thread is inside
+    untraced = False
+
+
+watcher = Watcher()
+listeners: list[Callable[[Call], Finish]] = []
+count_message: Callable[[Call], None] | None = None  # told of plain messages that `comm` could pair with
+_current = _Current()
+_in_flight: weakref.WeakKeyDictionary[Any, tuple[Call, list[Finish]]] = weakref.WeakKeyDictionary()
+# A handle must outlive our kernel to be recognised later, and gloo drops a send whose handle is freed.
+_handles: dict[object, Any] = {}
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    library = torch.library.Library("c10d", "IMPL")  # the cache keeps it, and so the kernels, alive
+    for name in OPERATORS:
+        operator = getattr(torch.ops.c10d, name).default
+        library.impl(name, functools.partial(_kernel, name, operator), "BackendSelect", with_keyset=True)
+    for cls in dist.Work, Future:
+        cls.wait = _watched(cls.wait)  # type: ignore[method-assign]
+    return library
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    before, _current.untraced = _current.untraced, True
+    try:
+        yield
+    finally:
+        _current.untraced = before
+
+
+def as_written(call: Call) -> Call:
+    """`call` as the user would recognise it: a step inside a `comm` call goes by that call's name."""
+    inside = _current.call
+    if inside is None:
+        return call
+    if call.is_p2p:
+        return _message_as_written(call, inside)
+    told = inside.describe()._replace(id=call.id, group_name=call.group_name, terms=call.terms)
+    if call.op == "new_group":
+        return told._replace(written="")
+    return told._replace(sends=call.sends, expects=call.expects)
+
+
+def _message_as_written(call: Call, inside: OneCall) -> Call:
+    """The other end may be one of torch's own calls, so the terms are those that torch's would have."""
+    if inside.op != call.op and inside._outer:  # the send of a send_recv
+        inside = inside._outer
+    told = inside.describe()
+    terms = call.terms if inside.x.is_complex() or inside.x.is_meta else told.payload
+    return call._replace(payload=told.payload, terms=terms, written=told.written)
+
+
+def forget_calls() -> None:
+    _handles.clear()
+    _in_flight.clear()
+
+
+@eager
+def _kernel(name: str, operator: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    arguments = dict(zip(_argument_names(operator), args)) | kwargs
+    group = dist.ProcessGroup.unbox(arguments["process_group"])
+    group = world.group_named(group.group_name) or group  # after a recovery, its successor
+    arguments["process_group"] = group.boxed()
+    call = as_written(read_call(name, arguments, group))
+    finishes = [] if _current.call or _current.untraced else [listen(call) for listen in listeners]
+    if count_message and call.is_p2p and not call.tag and group is world.default_group():
+        count_message(call)
+    staged = _stage(name, arguments, group)
+    if staged:  # the copies may be on another device, so ask again which backend they need
+        keys = dispatch_keys(staged[0][1])
+    with watcher.launching(call):
+        result = operator.redispatch(keys & keys_below_backend_select(), **arguments)
+
+    boxed = result[-1] if isinstance(result, tuple) else result
+    work = None if boxed is None else dist.Work.unbox(boxed)
+    if work is None:  # NCCL's synchronous calls return no handle
+        _run([functools.partial(_copy_back, staged), *finishes])
+    else:
+        _handles[call.id if call.is_p2p else "latest"] = work
+        _in_flight[work] = call, [functools.partial(_copy_back, staged), *finishes]
+        if staged and not call.is_p2p:
+            work.wait()  # callers in C++ would never run our copy back
+        elif finishes and not call.is_p2p:
+            with suppress(RuntimeError):  # not every handle has a future
+                work.get_future().add_done_callback(lambda _: _run(finishes))
+    if staged and isinstance(result, tuple):
+        originals = {id(copy): tensor for tensor, copy, _ in staged}
+        return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result[0]), boxed
+    return result
+
+
+@functools.cache
+def _argument_names(operator: object) -> list[str]:
+    schema = schema_of(operator)
+    return [argument.name for argument in schema.arguments] if schema else []
+
+
+def _watched(wait: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(wait)
+    @eager
+    def watched_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        call, finishes = _in_flight.pop(work, (None, []))
+        if call is not None:
+            _handles.pop(call.id if call.is_p2p else "latest", None)
+        result = watcher.wait(call, work, functools.partial(wait, work, *args, **kwargs))
+        _run(finishes)
+        return result
+
+    return watched_wait
+
+
+Staged = list[tuple[torch.Tensor, torch.Tensor, bool]]  # the user's tensor, its copy, and if it is filled
+
+
+def _stage(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> Staged:
+    """Swap in copies for tensors that the backend would mishandle.
+
+    gloo reads a strided view as if it were contiguous, and cannot send from a GPU's memory.
+    """
+    op, sent, filled = OPERATORS[name]
+    keys = [key for key in dict.fromkeys((sent, filled)) if key]
+    tensors = [t for key in keys for t in tensors_in(arguments[key])]
+    to_host = op in ("send", "recv", "all_to_all") and any(_needs_host(t, group) for t in tensors)
+    staged: Staged = []
+
+    def stage(key: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not to_host and tensor.is_contiguous():
+            return tensor
+        copy = tensor.detach().to("cpu" if to_host else tensor.device, copy=True).contiguous()
+        staged.append((tensor, copy, key == filled))
+        return copy
+
+    if to_host or not all(t.is_sparse or t.is_contiguous() for t in tensors):
+        for key in keys:
+            arguments[key] = tree_map_only(torch.Tensor, functools.partial(stage, key), arguments[key])
+    return staged
+
+
+def _needs_host(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    return tensor.is_cuda and "nccl" not in dist.get_backend_config(group)
+
+
+def _copy_back(staged: Staged) -> None:
+    for tensor, copy, filled in staged:
+        if filled:
+            tensor.detach().copy_(copy)
+
+
+def _run(finishes: list[Finish]) -> None:
+    for finish in finishes:
+        finish()

@@ -1,0 +1,268 @@
+"""Every private part of torch that lablib uses, each behind a name. Look here first when a new torch breaks."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .features import require
+
+KNOWN_VERSIONS = ">=2.11,<2.14"
+Function = TypeVar("Function", bound=Callable[..., object])
+Hooks = dict[int, Callable[..., Any]]
+HOOK_KINDS = "forward_pre", "forward", "backward_pre", "backward"
+
+require(
+    torch,
+    KNOWN_VERSIONS,
+    [
+        (torch, "_C._dynamo.eval_frame._FrameAction _C._dynamo.eval_frame._FrameExecStrategy"),
+        (torch, "_C._dynamo.eval_frame.set_code_exec_strategy"),
+        (torch, "_C._dispatch_keys _C._dispatch_keyset_full_after _C.Future _ops.OpOverload"),
+        (torch, "_C._current_graph_task_id _C._current_autograd_node"),
+        (torch, "autograd.Variable._execution_engine.queue_callback"),
+        (
+            torch,
+            "_neg_view _tensor._rebuild_from_type_v2 _utils._rebuild_tensor_v2 _utils._rebuild_tensor_v3",
+        ),
+        (torch, "utils._pytree.tree_flatten utils._pytree.tree_unflatten utils._pytree.tree_leaves"),
+        (torch, "utils._pytree.tree_map utils._pytree.tree_map_only"),
+        (torch, "Tensor._values Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"),
+        (
+            torch,
+            "UntypedStorage._cdata ops.aten.add.Tensor._schema nn.utils.clip_grad._clip_grads_with_norm_",
+        ),
+        (torch.amp, "GradScaler._unscale_grads_ GradScaler._check_scale_growth_tracker"),
+        (torch.amp, "GradScaler._lazy_init_scale_growth_tracker"),
+        (nn.Module(), "_parameters _modules _apply _compiled_call_impl"),
+        (nn.Module(), " ".join(f"_{kind}_hooks" for kind in HOOK_KINDS)),
+        (dist, "ProcessGroup._get_backend ProcessGroup._device_types ProcessGroup.unbox Work._source_rank"),
+        (dist, "distributed_c10d._new_process_group_helper distributed_c10d._get_default_store"),
+        (dist, "distributed_c10d._world._default_pg distributed_c10d._world.group_count"),
+        (dist, "distributed_c10d._world.pg_names distributed_c10d._world.pg_map"),
+        (dist, "distributed_c10d._world.pg_group_ranks"),
+    ],
+)
+
+# Nested tuples, lists and dicts of tensors
+
+tree_flatten = torch.utils._pytree.tree_flatten
+tree_unflatten = torch.utils._pytree.tree_unflatten
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map = torch.utils._pytree.tree_map
+tree_map_only = torch.utils._pytree.tree_map_only
+
+# The compiler
+
+COMPILED_CALL = "_compiled_call_impl"  # the attribute in which `module.compile()` keeps its work
+COMPILED_CHILD = "_orig_mod"  # the name that `torch.compile(module)` gives to `module`
+
+
+def eager(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would take seconds to import the compiler, and slow down every call."""
+    frames = torch._C._dynamo.eval_frame
+    vars(function)["_torchdynamo_disable"] = True  # a compiled caller ends its graph here
+    skip_with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip_with_callees)
+    return function
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Is it what torch.compile, DDP or FSDP puts around a model?"""
+    return type(module).__module__.startswith(("torch._dynamo", "torch.nn.parallel", "torch.distributed"))
+
+
+# Modules
+
+PARAMETERS = "_parameters"  # the attribute in which a module keeps them
+
+
+def parameter_dict(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The module's own dict, not a copy. It is empty while the module is being unpickled."""
+    return vars(module).get(PARAMETERS, {})
+
+
+def child_dict(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict, not a copy. Unlike `named_children`, it has a child under each of its names."""
+    return module._modules
+
+
+def set_child_dict(module: nn.Module, children: dict[str, Any]) -> None:
+    module._modules = children
+
+
+def module_hooks(module: nn.Module, kinds: Iterable[str] = HOOK_KINDS) -> Hooks:
+    """By the ids of their handles."""
+    return {key: hook for kind in kinds for key, hook in getattr(module, f"_{kind}_hooks").items()}
+
+
+def has_gradient_hook(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_accumulation_hook(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+class ModuleThatSeesMoves(nn.Module):
+    """`to`, `to_empty`, `half` and the like end with a call of `_after_move`."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        were_meta = [name for name, parameter in self.named_parameters(recurse=False) if parameter.is_meta]
+        super()._apply(fn, recurse)
+        self._after_move(were_meta)
+        return self
+
+    def _after_move(self, were_meta: list[str]) -> None:
+        raise NotImplementedError
+
+
+# Autograd
+
+
+def in_backward_pass() -> bool:
+    """A forward method that runs now is being recomputed."""
+    return backward_pass_id() != -1
+
+
+backward_pass_id = torch._C._current_graph_task_id
+running_backward_node = torch._C._current_autograd_node
+call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
+
+# Clipping and loss scaling
+
+
+def wrap_inner_clip(wrapper: Callable[[Any], Any]) -> None:
+    """The step of `clip_grad_norm_` that scales the gradients. Wrapping it reaches those who imported that early."""
+    clip_grad = torch.nn.utils.clip_grad
+    clip_grad._clip_grads_with_norm_ = wrapper(clip_grad._clip_grads_with_norm_)
+
+
+def wrap_unscale(wrapper: Callable[[Any], Any]) -> None:
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = wrapper(scaler._unscale_grads_)
+
+
+class ScalerThatAsks(torch.amp.GradScaler):
+    """It skips a step if `_overflowed` says so, and can step without having scaled a loss."""
+
+    def _overflowed(self, optimizer: torch.optim.Optimizer, here: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
+        if self._scale is None:  # only a pipeline's last stage has a loss to scale
+            self._lazy_init_scale_growth_tracker(torch.device(self._device))
+        return super()._check_scale_growth_tracker(funcname)
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        by_device = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        flags = [found_inf, *(found.to(found_inf.device) for found in by_device.values())]
+        verdict = self._overflowed(optimizer, torch.stack(flags).max())
+        return {verdict.device: verdict}
+
+
+def is_flattened_by_fsdp(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+# Tensors
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """Unlike `values`, it takes a tensor that is not coalesced."""
+    return sparse._values()
+
+
+negated_view = torch._neg_view
+rebuild_subclass = torch._tensor._rebuild_from_type_v2
+REBUILD_DENSE = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3
+
+
+def strided_shard(dim: int, split_factor: int) -> Any:
+    """DTensor's placement for a dimension that later mesh axes cut first."""
+    from torch.distributed.tensor import placement_types  # this takes a second, so not at start-up
+
+    require(torch, KNOWN_VERSIONS, [(placement_types, "_StridedShard")])
+    return placement_types._StridedShard(dim, split_factor=split_factor)
+
+
+# Operators
+
+
+def schema_of(target: object) -> torch.FunctionSchema | None:
+    """An operator's arguments and whether it writes to them. None for a plain Python function."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+Future = torch._C.Future
+dispatch_keys = torch._C._dispatch_keys
+
+
+@functools.cache
+def keys_below_backend_select() -> torch.DispatchKeySet:
+    return torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
+
+
+# Process groups
+
+_c10d = dist.distributed_c10d
+group_registry = _c10d._world  # it has pg_names, pg_map, pg_group_ranks and group_count
+default_store = _c10d._get_default_store
+
+
+def default_group() -> dist.ProcessGroup | None:
+    return group_registry._default_pg  # every message asks, and the property around it is slow
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
+    """By the type of device that each serves."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend = next(iter(backends_of(group).values()))
+    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+    return options._timeout if options else _c10d.default_pg_timeout
+
+
+def new_group_of_members(
+    name: Any, ranks: Sequence[int], backend: str, timeout: timedelta
+) -> dist.ProcessGroup:
+    """Like `dist.new_group`, but only members take part: other ranks may be busy with other work."""
+    members = list(ranks)
+    position = members.index(dist.get_rank())
+    group, _ = _c10d._new_process_group_helper(
+        len(members), position, members, dist.Backend(backend), default_store(), name, timeout=timeout
+    )
+    group_registry.pg_group_ranks[group] = {member: i for i, member in enumerate(members)}
+    return group
+
+
+def replace_group_maker(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """torch makes every group through one function. Returns the original."""
+    original = _c10d._new_process_group_helper
+    _c10d._new_process_group_helper = replacement
+    return original
+
+
+def abort_nccl_groups() -> None:
+    nccl = backends_of(_c10d._get_default_group())["cuda"]
+    nccl._group_start()  # aborts of several communicators could otherwise wait for each other
+    for group in list(group_registry.pg_names):
+        group.abort()
+    nccl._group_end()
+
+
+def sender_of(work: dist.Work) -> int:
+    """Who answered a recv from any rank, as a position in its group."""
+    return work._source_rank()

@@ -1,0 +1,74 @@
+"""Every private part of transformers that lablib uses, each behind a name.
+
+Importing transformers takes seconds, so the check of these parts runs when the first of them is used.
+"""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from .features import require
+
+KNOWN_VERSIONS = ">=5.17,<6"
+RECOMPUTE = "_gradient_checkpointing_func"  # the attribute through which a model calls a layer to recompute
+
+
+@functools.cache
+def check_transformers() -> None:
+    import transformers
+
+    model = transformers.PreTrainedModel
+    features = [
+        (model, "_from_config _tied_weights_keys _keys_to_ignore_on_load_missing"),
+        (model, "_keep_in_fp32_modules _keep_in_fp32_modules_strict"),
+        (transformers, "initialization.no_init_weights GenerationMixin._get_static_cache_init_shape"),
+    ]
+    require(transformers, KNOWN_VERSIONS, features)
+
+
+def no_init_weights() -> AbstractContextManager[None]:
+    check_transformers()
+    from transformers import initialization
+
+    return initialization.no_init_weights()
+
+
+def from_config(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """What an Auto class's `from_config` does, for a class that is named outright."""
+    check_transformers()
+    return model_class._from_config(config, dtype=dtype)
+
+
+def tied_weights(model: Any) -> dict[str, str]:
+    """For each weight that may be tied, the name of its source."""
+    check_transformers()
+    return model._tied_weights_keys or {}
+
+
+def optional_keys(model: Any) -> list[str]:
+    """Patterns of the names that a checkpoint may lack."""
+    check_transformers()
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns of the modules that stay in float32 when the rest is loaded in `dtype`."""
+    check_transformers()
+    patterns: list[str] = []
+    if dtype == torch.float16:
+        patterns += model._keep_in_fp32_modules or ()
+    if dtype in (torch.float16, torch.bfloat16):
+        patterns += model._keep_in_fp32_modules_strict or ()
+    return patterns
+
+
+def leave_static_cache_unsized(model: Any) -> None:
+    """`generate` would size it for all heads. Left unsized, it takes the shape of its first keys."""
+    check_transformers()
+    vars(model)["_get_static_cache_init_shape"] = _unknown_shape
+
+
+def _unknown_shape() -> None:
+    return None

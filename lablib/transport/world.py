@@ -1,0 +1,144 @@
+"""Who am I, and who else is there? The same answers on a Cluster, under torchrun and alone."""
+
+import atexit
+import functools
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+
+from . import launcher
+from .torch_internals import default_group, eager, group_registry, new_group_of_members, timeout_of
+
+_assigned_device: torch.device | None = None
+
+
+@eager
+def position() -> tuple[int, int]:
+    """This process's rank, and the size of the world."""
+    group = default_group()
+    return launcher.position() if group is None else _position_in(group)
+
+
+@functools.lru_cache(maxsize=1)  # every message asks
+def _position_in(group: dist.ProcessGroup) -> tuple[int, int]:
+    return group.rank(), group.size()
+
+
+def rank() -> int:
+    """This process's number, from 0 to `world_size() - 1`."""
+    return position()[0]
+
+
+def world_size() -> int:
+    """How many ranks there are: 1 in a process that runs alone."""
+    return position()[1]
+
+
+@eager
+def device() -> torch.device:
+    """Where this rank keeps its tensors."""
+    if _assigned_device is not None:
+        return _assigned_device
+    if not launcher.launched() and dist.is_initialized():  # the user's own group: follow its backend
+        on_gpu = "nccl" in dist.get_backend()
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return place(int(os.environ.get("LOCAL_RANK", 0)), choose_gpus(ranks_on_this_host()))
+
+
+def ranks_on_this_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+
+
+def choose_gpus(ranks: int, wanted: str = "auto") -> int:
+    """How many GPUs the `ranks` ranks of one host use; 0 means the CPU."""
+    origin = "device"
+    if wanted == "auto" and os.environ.get("LABLIB_DEVICE"):
+        origin, wanted = "LABLIB_DEVICE", os.environ["LABLIB_DEVICE"].strip().lower()
+    if wanted not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"{origin}={wanted!r} is not a choice: use 'auto', 'cpu' or 'cuda'")
+    gpus = torch.cuda.device_count()
+    if wanted == "cuda" and not gpus:
+        raise RuntimeError(
+            f"{origin}='cuda', but torch {torch.__version__} sees no GPU. "
+            "Use 'auto' or 'cpu', or install a CUDA build of torch on a machine that has one."
+        )
+    if wanted == "cpu" or (wanted == "auto" and gpus < ranks):
+        return 0
+    return min(gpus, ranks)
+
+
+def place(local_rank: int, gpus: int) -> torch.device:
+    return torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+
+
+def backend_for(ranks: int, gpus: int) -> str:
+    # NCCL refuses two ranks on one GPU. Beside it, gloo still carries CPU tensors.
+    return "cpu:gloo,cuda:nccl" if gpus == ranks else "gloo"
+
+
+def assign_device(where: torch.device) -> None:
+    global _assigned_device
+    _assigned_device = where
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+
+
+def join() -> None:
+    """Under torchrun, make the default process group if the program has not."""
+    if default_group() is None and launcher.launched():
+        local, limit = ranks_on_this_host(), launcher.timeout()
+        assign_device(device())
+        store = launcher.meet(local == world_size(), limit)
+        start(backend_for(local, choose_gpus(local)), store, rank(), world_size(), limit)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an exception, peers may never answer
+        dist.destroy_process_group()
+
+
+def start(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    from . import shared, tap  # they are built on this module
+
+    tap.install()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if "nccl" in backend:  # NCCL connects at first use, which must involve every rank
+        with tap.untraced():
+            dist.all_reduce(torch.zeros(1, device=device()))
+    shared.open_mail()
+
+
+def timeout() -> timedelta:
+    """How long the default group waits for a peer, whoever made it."""
+    return timeout_of(group_of(range(world_size())))
+
+
+def group_named(name: str) -> dist.ProcessGroup | None:
+    return next((group for group, known in group_registry.pg_names.items() if known == name), None)
+
+
+def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
+    """The process group of `ranks`, in that order. It is looked up at each use, so it is never stale."""
+    join()
+    if tuple(ranks) == tuple(range(world_size())):
+        return dist.group.WORLD  # type: ignore[return-value]
+    name = "mesh_" + "_".join(map(str, ranks))
+    return group_named(name) or make_group(name, ranks, dist.get_backend())
+
+
+def make_group(name: str, ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
+    return new_group_of_members(name, ranks, backend, timeout())
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 2', or 'ranks 0-2,5'."""
+    ordered = sorted(ranks)
+    runs = [[r for _, r in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
