@@ -4,6 +4,7 @@ Importing transformers takes seconds, so the check of these parts runs when the 
 """
 
 import functools
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,7 +24,8 @@ def check_transformers() -> None:
     features = [
         (model, "_from_config _tied_weights_keys _keys_to_ignore_on_load_missing"),
         (model, "_keep_in_fp32_modules _keep_in_fp32_modules_strict"),
-        (transformers, "initialization.no_init_weights GenerationMixin._get_static_cache_init_shape"),
+        (transformers.GenerationMixin, "_get_static_cache_init_shape"),
+        (sys.modules.get("transformers.initialization"), "no_init_weights"),  # `model` has imported it
     ]
     require(transformers, KNOWN_VERSIONS, features)
 
