@@ -24,8 +24,9 @@ from .layers.record import no_sync, sequence_parallel
 from .models.t5_masks import T5Masks
 from .models.t5_stage import T5Stage
 from .moved import restore_old_names
-from .pipeline.executor import Pipeline
-from .pipeline.schedule import Schedule, Simulation
+from .pipeline.pipeline import Pipeline
+from .pipeline.schedule import Schedule
+from .pipeline.simulation import Simulation
 from .pipeline.stages import Stages
 from .planner.deployment import Deployment, plan_decoding, plan_training
 from .planner.hardware import HARDWARE, Hardware

@@ -179,7 +179,7 @@ def test_a_trace_file_of_format_1_opens_and_others_are_refused(tmp_path):
     text = (Path(__file__).parent / "data/trace-v1.json").read_text()
     (tmp_path / "good").write_text(text)
     assert [t.counts for t in comm.load_trace(tmp_path / "good")] == [{"all_reduce": 1}] * 2
-    newer = text.replace('_version": 1', '_version": 2')
+    newer = text.replace('_version": 1', '_version": 3')
     for bad, words in (text[:-20], "damaged"), ("[]", "not a trace"), (newer, "upgrade lablib"):
         (tmp_path / "bad").write_text(bad)
         with pytest.raises(ValueError, match=words):

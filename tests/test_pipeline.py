@@ -21,12 +21,14 @@ from lablib import (
     Simulation,
     Stages,
     clip_grad_norm_,
+    comm,
     full_state_dict,
     parallelize,
     rank,
     split_stages,
+    trace,
 )
-from lablib.pipeline.schedule import Action, input_of
+from lablib.pipeline.actions import Action, input_of
 
 
 class Fork(nn.Linear):
@@ -244,3 +246,34 @@ def test_pythia_14m_trains_on_eight_ranks_as_in_one_process():
     expected = [loss for loss, _ in checks.train_whole(model, batches, lr=1e-5)]
     for history in results:
         assert [loss for loss, _ in history] == pytest.approx(expected, abs=1e-7, rel=0)
+
+
+@pytest.mark.parametrize("width", [3, 40_000])  # through shared memory, and through gloo
+def test_a_trace_shows_the_tensors_and_their_stages(two, tmp_path, width):
+    def run():
+        stages = split_stages(nn.Sequential(nn.Linear(2, width), nn.Linear(width, 2)), Mesh(pp=2))
+        pipeline = Pipeline(stages, Schedule.gpipe(2, 2), F.mse_loss)
+        with trace() as t:
+            pipeline.step(torch.ones(5, 2), target=torch.ones(5, 2))
+        comm.save_trace(tmp_path / "trace.json", t)
+        return t
+
+    first, second = two.run(run)
+    messages = [
+        (f"float32[3, {width}]", 12 * width, "activations of microbatch 0, stage 0 to 1"),
+        (f"float32[2, {width}]", 8 * width, "activations of microbatch 1, stage 0 to 1"),
+        (f"float32[3, {width}]", 12 * width, "gradients of microbatch 0, stage 1 to 0"),
+        (f"float32[2, {width}]", 8 * width, "gradients of microbatch 1, stage 1 to 0"),
+    ]
+    for t in first, second, *comm.load_trace(tmp_path / "trace.json"):
+        assert [(e.payload, e.nbytes, e.label) for e in t.events] == messages
+        assert all(e.peer == 1 - t.rank and e.group == (0, 1) and e.seconds >= 0 for e in t.events)
+    assert [e.op for e in first.events] == ["send", "send", "recv", "recv"]
+    assert [e.op for e in second.events] == ["recv", "recv", "send", "send"]
+    assert "stage 0 to 1" in repr(first.events[0])
+    assert width == 3 or not first.events[0].shared_memory
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_padded_step_equals_one_process(clusters, size):
+    clusters(size).run(checks.padded_step)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..comm import Axis
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..sharding.agreement import checksum
 from ..sharding.layout import Layout
 from .together import together

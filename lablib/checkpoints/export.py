@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..comm.mesh import all_ranks
 from ..layers.record import mesh_of
 from ..transport.torch_internals import COMPILED_CHILD

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ..comm import Axis
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..sharding.placement import layout_of
 from .archive import Archive
 from .optimizer_settings import Grouping, members

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..comm import Axis
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from .archive import Archive
 from .optimizer_state import OUTSIDE, Names
 from .together import together

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .. import comm
 from ..comm import Axis, Mesh
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..comm.mesh import all_ranks
 from ..layers.record import mesh_of
 from ..sharding.placement import layout_of

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import comm
 from ..comm import Axis, Mesh
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..layers.record import mesh_of
 from ..pipeline.stages import Stages
 from ..sharding.placement import is_dtensor, layout_of, placement_of

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from ..comm import Axis
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from ..transport import world
 
 _KINDS = (FileNotFoundError, OSError, TypeError, ValueError)

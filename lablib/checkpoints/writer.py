@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..comm import Axis
-from ..comm.collectives import all_gather_json
+from ..comm.machinery.gathers import all_gather_json
 from . import archive
 from .copies import Copy, Entry
 from .files import locked

@@ -20,14 +20,22 @@ class Event:
     peer: int | None  # the destination, source or root, as a world rank
     payload: str  # "float32[2, 3]"
     site: str  # the line of user code that made the call
-    start: float = field(repr=False)  # seconds since the epoch, so that ranks can be compared
-    end: float = field(repr=False)
-    shared_memory: bool = field(default=False, repr=False)  # it took the short cut, not gloo or NCCL
+    start: float  # seconds since the epoch, so that ranks can be compared
+    end: float
+    shared_memory: bool = False  # it took the short cut, not gloo or NCCL
+    label: str = ""  # in a pipeline: "activations of microbatch 0, stage 0 to 1"
 
     @property
     def seconds(self) -> float:
         """From the call to its completion, waiting for peers included."""
         return self.end - self.start
+
+    def __repr__(self) -> str:
+        shown = ["op", "nbytes", "group", "peer", "payload", "site"]
+        if self.label:
+            shown.append("label")
+        arguments = [f"{name}={getattr(self, name)!r}" for name in shown]
+        return f"Event({', '.join(arguments)})"
 
 
 @dataclass(eq=False)
@@ -48,31 +56,32 @@ class Trace:
         return sum(event.nbytes for event in self.events)
 
     def __repr__(self) -> str:
-        calls = ", ".join(f"{n} {op}" for op, n in self.counts.items())
+        calls = ", ".join(f"{count} {op}" for op, count in self.counts.items())
         return f"Trace({calls or 'no calls'}; {self.nbytes:,} bytes)"
 
 
 @contextmanager
 def trace() -> Iterator[Trace]:
     """Record this rank's communication: lablib's, plain `torch.distributed` calls, DDP, FSDP and DTensor."""
-    record = Trace(world.rank(), now := time.time(), now)
+    start = time.time()
+    record = Trace(world.rank(), start, end=start)
 
-    def begin(call: Call) -> tap.Finish:
-        now = time.time()
-        group = tuple(sorted({call.rank, call.peer})) if call.is_p2p and call.peer is not None else call.group
-        event = Event(call.op, call.nbytes, group, call.peer, call.payload, call.site, now, now)
+    def call_began(call: Call, start: float) -> tap.Finish:
+        event = Event(
+            call.op, call.nbytes, call.participants, call.peer, call.payload, call.site, start, end=start
+        )
+        event.label = call.label
         record.events.append(event)
 
-        def finish(shared_memory: bool = False) -> None:
+        def call_ended(shared_memory: bool = False) -> None:
             if event.end == event.start:  # an asynchronous call reports twice: when done, and when awaited
-                event.end, event.shared_memory = time.time(), shared_memory
+                event.end = time.time()
+                event.shared_memory = shared_memory
 
-        return finish
+        return call_ended
 
-    tap.install()
-    tap.listeners.append(begin)
     try:
-        yield record
+        with tap.listening(call_began):
+            yield record
     finally:
-        tap.listeners.remove(begin)
         record.end = time.time()

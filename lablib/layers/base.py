@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
-from ..comm.mesh import check_axis
 from ..sharding.agreement import agree
 from ..sharding.layout import Layout, deal, part_lengths
 from ..sharding.machinery.parameters import shard_parameter, table_of
 from ..sharding.spec import ShardingSpec
 from ..transport import world
+from ..transport.groups import check_axis
 from ..transport.torch_internals import ModuleThatSeesMoves
 from .machinery.takeover import blank, check_takeover, inherit, stock_class
 

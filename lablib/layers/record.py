@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
-from ..comm.mesh import check_axis
 from ..sharding.machinery.parameters import ParameterTable, owes_a_sum, place, table_of
 from ..sharding.placement import Placement, placement_of, whole_layout
+from ..transport.groups import check_axis
 from ..transport.torch_internals import child_dict, eager, is_wrapper, module_hooks, parameter_dict
 from .base import peers
 from .batches import LabelCounts

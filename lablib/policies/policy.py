@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from ..comm import Mesh
-from ..comm.mesh import check_listable
 from ..sharding.layout import Layout
 from ..sharding.placement import is_split, whole_layout
+from ..transport.groups import check_listable
 from .machinery.parents import read_parents
 from .rules import Rule, is_built_in
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..transport import tap, world
+from ..transport import startup, tap, world
 from ..transport.calls import new_call
 from ..transport.torch_internals import abort_nccl_groups, backends_of, group_registry, replace_group_maker
 from .board import Board
@@ -52,7 +52,7 @@ class Network:
 
         tap.watcher = self.guard = Guard(Board(folder / "board"), nccl="nccl" in self._backend)
         store = dist.FileStore(str(folder / "store"), -1)
-        world.start(self._backend, store, self._rank, self._size, self._timeout)
+        startup.start(self._backend, store, self._rank, self._size, self._timeout)
         # A rank that was replaced, or that missed a new_group call, learns from the others.
         store.set(f"groups/{self._rank}", json.dumps([count, list(groups)]))
         known = [json.loads(store.get(f"groups/{peer}")) for peer in range(self._size)]

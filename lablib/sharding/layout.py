@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis, Mesh
-from ..comm.collectives import chunk_sizes
-from ..comm.mesh import check_listable
+from ..transport.groups import check_listable, chunk_sizes
 from . import dtensor
 from .spec import ShardingSpec, spec_error
 

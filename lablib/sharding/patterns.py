@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis
-from ..comm.collectives import chunk_sizes, cut, gather_with_sizes, swap_lengths
+from ..comm.machinery.gathers import cut, gather_with_sizes, swap_lengths
+from ..transport.groups import chunk_sizes
 from ..transport.torch_internals import eager
 
 Move = Callable[[Tensor], Tensor]

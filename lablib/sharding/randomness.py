@@ -9,8 +9,8 @@ import torch
 
 from .. import comm
 from ..comm import Axis
-from ..comm.mesh import check_axis
 from ..transport import world
+from ..transport.groups import check_axis
 from ..transport.torch_internals import eager, in_backward_pass
 
 _REMEMBERED = 4096  # uses of one stream that activation checkpointing can replay

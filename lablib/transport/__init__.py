@@ -1,1 +1,19 @@
-"""What carries a message: process groups, torchrun and shared memory. `routes.py` is the way in."""
+"""What carries a message: process groups, torchrun and shared memory. `run` is the way in."""
+
+from .requests import AllGather, AllReduce, AllToAll, Barrier, Broadcast, Recv, ReduceScatter, Send, SendRecv
+from .routes import run
+from .torch_internals import eager
+
+__all__ = [
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
+    "Barrier",
+    "Broadcast",
+    "Recv",
+    "ReduceScatter",
+    "Send",
+    "SendRecv",
+    "eager",
+    "run",
+]

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..comm.mesh import Axis
 from . import world
+from .groups import Group
 from .reductions import WIDE_RANGE, combine, headroom, scaled_sum_to_mean
-from .tensors import join, resized
+from .tensors import concatenate, resized
 
 _INTEGERS = {torch.uint8, torch.int8, torch.int32, torch.int64}
 _KNOWN = {torch.float16, *WIDE_RANGE, *_INTEGERS}  # to both backends
@@ -19,7 +19,7 @@ _REDUCIBLE = {"sum": _KNOWN, "mean": WIDE_RANGE, "max": _INTEGERS, "min": _INTEG
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
-def all_reduce(x: Tensor, axis: Axis, op: str) -> Tensor:
+def all_reduce(x: Tensor, axis: Group, op: str) -> Tensor:
     x = x.detach()
     if x.dtype not in _REDUCIBLE[op]:
         return _all_reduce_in_two_steps(x, axis, op)
@@ -33,14 +33,14 @@ def all_reduce(x: Tensor, axis: Axis, op: str) -> Tensor:
     return out
 
 
-def _all_reduce_in_two_steps(x: Tensor, axis: Axis, op: str) -> Tensor:
+def _all_reduce_in_two_steps(x: Tensor, axis: Group, op: str) -> Tensor:
     """Each rank reduces one block, and then all gather the blocks: the same bytes as a ring sends."""
     blocks = x.reshape(-1).tensor_split(axis.size)
     mine = _reduce_own_block(blocks, axis, op)
     return all_gather(mine, axis, 0, [len(block) for block in blocks]).view(x.shape)
 
 
-def reduce_scatter(blocks: Sequence[Tensor], axis: Axis) -> Tensor:
+def reduce_scatter(blocks: Sequence[Tensor], axis: Group) -> Tensor:
     mine = blocks[axis.index]
     if mine.dtype not in _REDUCIBLE["sum"]:
         return _reduce_own_block(blocks, axis, "sum")
@@ -50,16 +50,16 @@ def reduce_scatter(blocks: Sequence[Tensor], axis: Axis) -> Tensor:
     return out
 
 
-def _reduce_own_block(blocks: Sequence[Tensor], axis: Axis, op: str) -> Tensor:
+def _reduce_own_block(blocks: Sequence[Tensor], axis: Group, op: str) -> Tensor:
     """The terms travel in their own dtype, and meet on the rank that owns the block."""
     mine = blocks[axis.index]
     terms = mine.new_empty(axis.size, *mine.shape)
-    outgoing = join([block.reshape(-1) for block in blocks], 0)
+    outgoing = concatenate([block.reshape(-1) for block in blocks], 0)
     _swap(terms, outgoing, [mine.numel()] * axis.size, [block.numel() for block in blocks], axis)
     return combine(terms.unbind(), op)
 
 
-def all_gather(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int]) -> Tensor:
+def all_gather(x: Tensor, axis: Group, dim: int, sizes: Sequence[int]) -> Tensor:
     group = world.group_of(axis.ranks)
     if dim == 0 and min(sizes) == max(sizes):  # the blocks can land where they belong
         out = x.new_empty(resized(x.shape, 0, sum(sizes)))
@@ -72,27 +72,27 @@ def all_gather(x: Tensor, axis: Axis, dim: int, sizes: Sequence[int]) -> Tensor:
         padded.narrow(dim, 0, x.shape[dim]).copy_(x.detach())
     blocks = [x.new_empty(padded.shape) for _ in sizes]
     dist.all_gather([_carrier(block) for block in blocks], _outgoing(padded), group)
-    return join([block.narrow(dim, 0, n) for block, n in zip(blocks, sizes)], dim)
+    return concatenate([block.narrow(dim, 0, n) for block, n in zip(blocks, sizes)], dim)
 
 
 def all_to_all(
-    x: Tensor, axis: Axis, split_dim: int, split_sizes: Sequence[int], cat_dim: int, cat_sizes: Sequence[int]
+    x: Tensor, axis: Group, split_dim: int, split_sizes: Sequence[int], cat_dim: int, cat_sizes: Sequence[int]
 ) -> Tensor:
     blocks = x.detach().split(list(split_sizes), split_dim)
     kept = blocks[axis.index]
     shapes = [resized(kept.shape, cat_dim, n) for n in cat_sizes]
     expects = [shape.numel() for shape in shapes]
     # Blocks along dimension 0 already lie end to end in memory. Any others must be packed and unpacked.
-    outgoing = x if split_dim == 0 else join([block.reshape(-1) for block in blocks], 0)
+    outgoing = x if split_dim == 0 else concatenate([block.reshape(-1) for block in blocks], 0)
     incoming = x.new_empty(resized(kept.shape, cat_dim, sum(cat_sizes)))
     _swap(incoming, outgoing, expects, [block.numel() for block in blocks], axis)
     if cat_dim == 0:
         return incoming
     pieces = incoming.view(-1).split(expects)
-    return join([piece.view(shape) for piece, shape in zip(pieces, shapes)], cat_dim)
+    return concatenate([piece.view(shape) for piece, shape in zip(pieces, shapes)], cat_dim)
 
 
-def _swap(incoming: Tensor, outgoing: Tensor, expects: list[int], sends: list[int], axis: Axis) -> None:
+def _swap(incoming: Tensor, outgoing: Tensor, expects: list[int], sends: list[int], axis: Group) -> None:
     if incoming.is_meta:
         expects = [0] * axis.size
         sends = [0] * axis.size
@@ -100,7 +100,7 @@ def _swap(incoming: Tensor, outgoing: Tensor, expects: list[int], sends: list[in
     dist.all_to_all_single(_carrier(incoming).view(-1), _outgoing(outgoing).view(-1), expects, sends, group)
 
 
-def broadcast(x: Tensor, axis: Axis, root: int) -> Tensor:
+def broadcast(x: Tensor, axis: Group, root: int) -> Tensor:
     out = x.new_empty(x.shape)
     if root == world.rank():
         out.copy_(x.detach())

@@ -55,6 +55,7 @@ class Call(NamedTuple):
     sends: tuple[int, ...] = ()  # all-to-all: elements to, and from, each member
     expects: tuple[int, ...] = ()
     written: str = ""  # the tensor that was passed to `comm`, where `terms` has the one that the backend sees
+    label: str = ""
 
     @property
     def rank(self) -> int:
@@ -63,6 +64,12 @@ class Call(NamedTuple):
     @property
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
+
+    @property
+    def participants(self) -> tuple[int, ...]:
+        if self.is_p2p and self.peer is not None:
+            return tuple(sorted({self.rank, self.peer}))
+        return self.group
 
     def __str__(self) -> str:
         arguments = [self.payload, self.reduction, f"tag={self.tag}" if self.tag else ""]

@@ -4,8 +4,11 @@ import functools
 import itertools
 import json
 import math
+import time
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,14 +16,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..comm.mesh import Axis
-from . import shared, tap, world
+from . import shared, startup, tap, world
+from .calls import describe, new_call
+from .groups import Group
 from .tensors import plain
 from .torch_internals import eager
 
 _HEADER = 512  # bytes
 # For each group, the largest packet of the last channel that used it. Both ends know it.
 _largest: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Packet(tap.OneCall):
+    """What a rank that waits on the ring tells the guard."""
+
+    op: str
+    x: Tensor
+    group: tuple[int, ...]
+    peer: int
 
 
 class Channel:
@@ -33,21 +47,60 @@ class Channel:
     """
 
     @eager
-    def __init__(self, axis: Axis, src: int, dst: int, device: torch.device) -> None:
+    def __init__(self, axis: Group, src: int, dst: int, device: torch.device) -> None:
         self._src, self._dst, self._device = axis.ranks[src], axis.ranks[dst], device
+        startup.join()
         self._group = world.group_of((self._src, self._dst))
         self._size, self._needed = _largest.get(self._group, _HEADER), 0
+        self._used_the_ring = False  # for the latest packet
         self._listening: tuple[Tensor, Any] | None = None
         self._ring = shared.ring_of(self._src, self._dst) if device.type == "cpu" else None
         # NCCL's first send blocks until both ends meet, so get that over with while they do.
         if device.type == "cuda" and self._group not in _largest:
             tap.install()
             call, peer = (dist.send, self._dst) if axis.index == src else (dist.recv, self._src)
-            call(self._empty(1), peer, self._group)
+            with tap.untraced():
+                call(self._empty(1), peer, self._group)
 
     @eager
-    def send(self, tensors: Sequence[Tensor | None], note: float | None = None) -> list[Any]:
+    def send(self, tensors: Sequence[Tensor | None], note: float | None = None, label: str = "") -> list[Any]:
         """Start sending, and return what to `wait()` on. `note` is a number that rides in the header."""
+        with self._traced("send", self._dst, label, list(tensors)):
+            return self._send(tensors, note)
+
+    @eager
+    def recv(self, *, more: bool, label: str = "") -> tuple[list[Any], float | None]:
+        """The next tensors, `requires_grad` included, and their note. `more` promises another message."""
+        tensors: list[Tensor | None] = []
+        with self._traced("recv", self._src, label, tensors):
+            arrived, note = self._recv(more)
+            tensors += arrived
+        return tensors, note
+
+    def _traced(
+        self, op: str, peer: int, label: str, tensors: list[Tensor | None]
+    ) -> AbstractContextManager[None]:
+        return self._one_event(op, peer, label, tensors) if tap.is_traced() else nullcontext()
+
+    @contextmanager
+    def _one_event(self, op: str, peer: int, label: str, tensors: list[Tensor | None]) -> Iterator[None]:
+        """A trace shows the tensors, which a receiver knows only afterwards, and not the packets."""
+        self._synchronize()
+        start = time.time()
+        with tap.untraced():
+            yield
+        self._synchronize()
+        present = [tensor for tensor in tensors if tensor is not None]
+        payload = ", ".join(describe(tensor.dtype, tensor.shape) for tensor in present)
+        nbytes = sum(tensor.nbytes for tensor in present)
+        call = new_call(op, (self._src, self._dst), "", payload, "", nbytes=nbytes, peer=peer, label=label)
+        tap.report(call, start, self._used_the_ring)
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _send(self, tensors: Sequence[Tensor | None], note: float | None) -> list[Any]:
         values = [None if t is None else plain(t) for t in tensors]
         described = [None if t is None else _describe(t) for t in tensors]
         text = json.dumps([note, *described], separators=(",", ":")).encode()
@@ -62,9 +115,7 @@ class Channel:
                 slot.copy_(tensor.detach())
         return [self._start(packet[:size]) for size in sizes]
 
-    @eager
-    def recv(self, *, more: bool) -> tuple[list[Any], float | None]:
-        """The next tensors, `requires_grad` included, and their note. `more` promises another message."""
+    def _recv(self, more: bool) -> tuple[list[Any], float | None]:
         packet = self._next()
         note, *described = json.loads(packet[:_HEADER].cpu().numpy().tobytes())
         if self._grow(described):
@@ -79,20 +130,28 @@ class Channel:
         return self._ring if size <= shared.LIMIT else None
 
     def _start(self, packet: Tensor) -> Any:
-        if not (ring := self._ring_for(packet.numel())):
+        ring = self._ring_for(packet.numel())
+        self._used_the_ring = ring is not None
+        if ring is None:
             return dist.isend(packet, self._dst, self._group)
-        with tap.OneCall("send", packet, (self._src, self._dst), self._dst) as call:
-            call.shared, self._ring = True, None if ring.put(packet) else ring
+        full = ring.put(packet)
+        if full:
+            self._ring = None
+        call = _Packet("send", packet, (self._src, self._dst), self._dst)
         return SimpleNamespace(wait=functools.partial(ring.wait_until_taken, ring.passed, call))
 
     def _next(self) -> Tensor:
-        if ring := self._ring_for(self._size):
-            packet = self._empty(self._size)
-            with tap.OneCall("recv", packet, (self._src, self._dst), self._src) as call:
-                call.shared, self._ring = True, None if ring.get(packet, call) else ring
-        else:
-            (packet, handle), self._listening = self._listening or self._listen(), None
+        ring = self._ring_for(self._size)
+        self._used_the_ring = ring is not None
+        if ring is None:
+            packet, handle = self._listening or self._listen()
+            self._listening = None
             handle.wait()
+            return packet
+        packet = self._empty(self._size)
+        full = ring.get(packet, _Packet("recv", packet, (self._src, self._dst), self._src))
+        if full:
+            self._ring = None
         return packet
 
     def _grow(self, described: list[Any]) -> bool:

@@ -7,6 +7,7 @@ and so does the guard that turns a hang into an error.
 
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -20,6 +21,7 @@ from .calls import OPERATORS, Call, describe, new_call, read_call, tensors_in
 from .torch_internals import Future, dispatch_keys, eager, keys_below_backend_select, schema_of, tree_map_only
 
 Finish = Callable[..., None]  # `OneCall` passes whether the call went through shared memory
+Listener = Callable[[Call, float], Finish]  # told of each call, and when it began
 
 
 class Watcher:
@@ -53,24 +55,18 @@ def _explained(call: Call | None) -> Iterator[None]:
 
 
 class OneCall:
-    """The one door: all that happens inside is traced and diagnosed as a single call, whichever path it takes.
+    """All that happens inside is traced and diagnosed as a single call, whichever route it takes.
 
     Describing a call costs more than a small message does, so that waits until someone asks.
     """
 
-    __slots__ = "op", "x", "group", "peer", "reduction", "free", "shared", "_finishes", "_outer"
-
-    def __init__(
-        self,
-        op: str,
-        x: torch.Tensor,
-        group: tuple[int, ...],
-        peer: int | None = None,
-        reduction: str = "sum",
-        free: int | None = None,  # the dimension in which ranks may differ
-    ) -> None:
-        self.op, self.x, self.group, self.peer = op, x, group, peer
-        self.reduction, self.free, self.shared = reduction, free, False
+    op: str
+    x: torch.Tensor
+    group: tuple[int, ...]
+    peer: int | None = None
+    reduction = "sum"
+    free: int | None = None  # the dimension in which ranks may differ
+    shared = False  # it went through shared memory
 
     def describe(self) -> Call:
         x = self.x
@@ -85,8 +81,9 @@ class OneCall:
         if listeners and not _current.untraced:
             self._synchronize()  # or the time of earlier kernels would count as ours
             call = self.describe()
-            self._finishes = [listen(call) for listen in listeners]
-        self._outer, _current.call = _current.call, self
+            self._finishes = _began(call)
+        self._outer = _current.call
+        _current.call = self
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
@@ -107,7 +104,7 @@ class _Current(threading.local):
 
 
 watcher = Watcher()
-listeners: list[Callable[[Call], Finish]] = []
+listeners: list[Listener] = []
 count_message: Callable[[Call], None] | None = None  # told of plain messages that `comm` could pair with
 _current = _Current()
 _in_flight: weakref.WeakKeyDictionary[Any, tuple[Call, list[Finish]]] = weakref.WeakKeyDictionary()
@@ -124,6 +121,30 @@ def install() -> torch.library.Library:
     for cls in dist.Work, Future:
         cls.wait = _watched(cls.wait)  # type: ignore[method-assign]
     return library
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    install()
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
+
+
+def is_traced() -> bool:
+    return bool(listeners) and not _current.untraced
+
+
+def report(call: Call, start: float, shared: bool) -> None:
+    """Trace a call that has ended, and that could not be described when it began."""
+    for listen in listeners:
+        listen(call, start)(shared)
+
+
+def _began(call: Call) -> list[Finish]:
+    return [listen(call, time.time()) for listen in listeners]
 
 
 @contextmanager
@@ -169,7 +190,7 @@ def _kernel(name: str, operator: Any, keys: torch.DispatchKeySet, *args: Any, **
     group = world.group_named(group.group_name) or group  # after a recovery, its successor
     arguments["process_group"] = group.boxed()
     call = as_written(read_call(name, arguments, group))
-    finishes = [] if _current.call or _current.untraced else [listen(call) for listen in listeners]
+    finishes = [] if _current.call or _current.untraced else _began(call)
     if count_message and call.is_p2p and not call.tag and group is world.default_group():
         count_message(call)
     staged = _stage(name, arguments, group)

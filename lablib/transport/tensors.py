@@ -26,7 +26,7 @@ def copy(x: Tensor) -> Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
-def join(blocks: Sequence[Tensor], dim: int) -> Tensor:
+def concatenate(blocks: Sequence[Tensor], dim: int) -> Tensor:
     dtype = blocks[0].dtype
     if dtype is torch.float4_e2m1fn_x2:  # torch.cat lacks it
         return torch.cat([block.view(torch.uint8) for block in blocks], dim).view(dtype)

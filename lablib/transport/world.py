@@ -1,9 +1,7 @@
 """Who am I, and who else is there? The same answers on a Cluster, under torchrun and alone."""
 
-import atexit
 import functools
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import groupby
@@ -88,32 +86,6 @@ def assign_device(where: torch.device) -> None:
         torch.cuda.set_device(where)
 
 
-def join() -> None:
-    """Under torchrun, make the default process group if the program has not."""
-    if default_group() is None and launcher.launched():
-        local, limit = ranks_on_this_host(), launcher.timeout()
-        assign_device(device())
-        store = launcher.meet(local == world_size(), limit)
-        start(backend_for(local, choose_gpus(local)), store, rank(), world_size(), limit)
-        atexit.register(_leave)
-
-
-def _leave() -> None:
-    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an exception, peers may never answer
-        dist.destroy_process_group()
-
-
-def start(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-    from . import shared, tap  # they are built on this module
-
-    tap.install()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    if "nccl" in backend:  # NCCL connects at first use, which must involve every rank
-        with tap.untraced():
-            dist.all_reduce(torch.zeros(1, device=device()))
-    shared.open_mail()
-
-
 def timeout() -> timedelta:
     """How long the default group waits for a peer, whoever made it."""
     return timeout_of(group_of(range(world_size())))
@@ -125,7 +97,6 @@ def group_named(name: str) -> dist.ProcessGroup | None:
 
 def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
     """The process group of `ranks`, in that order. It is looked up at each use, so it is never stale."""
-    join()
     if tuple(ranks) == tuple(range(world_size())):
         return dist.group.WORLD  # type: ignore[return-value]
     name = "mesh_" + "_".join(map(str, ranks))

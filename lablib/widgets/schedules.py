@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import ipywidgets as w
 
-from ..pipeline.schedule import Schedule, Simulation, Span
+from ..pipeline.schedule import Schedule
+from ..pipeline.simulation import Simulation, Span
 from .explorer import Explorer
 from .layouts import MAX_RANKS
 from .style import BLANK, INK, MUTED, WIDTH, Canvas, Picture, format_seconds, ink_on, rank_color, tint

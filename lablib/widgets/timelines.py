@@ -87,7 +87,9 @@ def draw_timeline(traces: Trace | Sequence[Trace], calls: tuple[int, int] | None
     detail = "solid: inside a call, waiting for peers included; pale: computing"
     if len(events) == 1:
         e = events[0]
-        detail = f"{e.payload} over {name_ranks(e.group)} took {format_seconds(e.seconds)}; {e.site}"[:115]
+        origin_of_call = e.label or e.site
+        detail = f"{e.payload} over {name_ranks(e.group)} took {format_seconds(e.seconds)}; {origin_of_call}"
+        detail = detail[:115]
     canvas.title(headline, detail)
     return canvas.picture(f"timeline of {name_ranks(t.rank for t in traces)}; {headline}")
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from ...transport import tap, world
 from ...transport.torch_internals import eager
-from ..collectives import all_gather_json
 from ..mesh import Axis, Mesh
 from ..tracing import Event, Trace
+from .gathers import all_gather_json
 
-VERSION = 1
+VERSION = 2  # version 1 had no labels
 
 
 @eager
@@ -69,11 +69,13 @@ def load_trace(path: str | Path) -> list[Trace]:
     """Every rank's trace from a file that `save_trace` wrote, ready for `widgets.timeline`. It needs no ranks."""
     try:
         contents = json.loads(Path(path).read_bytes())
-        if (version := contents["otherData"]["lablib_trace_version"]) == VERSION:
+        if (version := contents["otherData"]["lablib_trace_version"]) in (1, VERSION):
             return _traces(contents["traceEvents"], contents["otherData"]["origin"])
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} is not a trace that save_trace wrote, or it is damaged") from None
-    raise ValueError(f"{path} has format version {version}, and this lablib reads {VERSION}: upgrade lablib")
+    raise ValueError(
+        f"{path} has format version {version}, and this lablib reads 1 to {VERSION}: upgrade lablib"
+    )
 
 
 def _clock_shift(everyone: Axis) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ... import comm
 from ...comm import Mesh
-from ...comm.collectives import all_gather_json
+from ...comm.machinery.gathers import all_gather_json
 from ...comm.mesh import all_ranks
 from ...layers.base import peers
 from ...sharding.layout import Layout

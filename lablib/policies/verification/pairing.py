@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...comm import Axis
-from ...comm.collectives import all_gather_json
+from ...comm.machinery.gathers import all_gather_json
 from ...models.t5_masks import T5Masks
-from ...pipeline.executor import Pipeline
-from ...pipeline.schedule import Action, Schedule
+from ...pipeline.actions import Action
+from ...pipeline.pipeline import Pipeline
+from ...pipeline.schedule import Schedule
 from ...pipeline.stages import Stages
 from ..stages import Elsewhere
 

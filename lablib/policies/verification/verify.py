@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ...comm import Mesh
-from ...comm.collectives import all_gather_json
+from ...comm.machinery.gathers import all_gather_json
 from ...comm.mesh import all_ranks
 from ...layers.base import peers
 from ...layers.machinery.copies import by_holders
 from ...layers.record import mesh_of
-from ...pipeline.executor import Pipeline
+from ...pipeline.pipeline import Pipeline
 from ...pipeline.stages import Stages
 from ...sharding.agreement import checksum, differing
 from ...sharding.placement import is_dtensor, is_split, placement_of

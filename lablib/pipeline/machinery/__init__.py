@@ -1,0 +1,1 @@
+"""The plumbing under `pipeline`. No lesson needs it."""
