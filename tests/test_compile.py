@@ -95,7 +95,9 @@ def test_every_call_and_pattern(two, compiled, shapes):
                 got = observed(fast, rows)
             want = observed(step, rows)
             assert_close(got[:2], want[:2])
-            assert got[2] == want[2] and not [w for w in caught if "Dynamo" in str(w.message)]
+            assert got[2] == want[2]
+            complaints = [str(w.message) for w in caught if "Dynamo" in str(w.message)]
+            assert not complaints, (call, complaints)
 
     for call in CALLS:
         two.run(run, call)

@@ -63,8 +63,9 @@ class Trace:
 @contextmanager
 def trace() -> Iterator[Trace]:
     """Record this rank's communication: lablib's, plain `torch.distributed` calls, DDP, FSDP and DTensor."""
+    rank = world.rank()
     start = time.time()
-    record = Trace(world.rank(), start, end=start)
+    record = Trace(rank, start, end=start)
 
     def call_began(call: Call, start: float) -> tap.Finish:
         event = Event(

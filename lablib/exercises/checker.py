@@ -31,7 +31,8 @@ class Budget:
 
     def _problem(self, traces: Sequence[Trace]) -> str | None:
         for record in traces:
-            if banned := [e.op for e in record.events if self.ops is not None and e.op not in self.ops]:
+            banned = [e.op for e in record.events if self.ops is not None and e.op not in self.ops]
+            if banned:
                 allowed = f"only {', '.join(self.ops)}" if self.ops else "no messages at all"
                 return f"rank {record.rank} calls {banned[0]}, and this exercise allows {allowed}."
             if self.nbytes is not None and (sent := sum(map(_sent, record.events))) > self.nbytes + 0.5:
@@ -78,8 +79,13 @@ class Exercise(Task):
         if len({layout.mesh for layout in inputs.values()}) != 1:
             raise ValueError("an exercise needs one or more inputs, all on the same mesh")
         self.mesh = next(iter(inputs.values())).mesh
-        self._inputs, self._output, self._reference = inputs, output, reference
-        self._budget, self._gradients, self._ids, self._scale = budget, gradients, ids, scale
+        self._inputs = inputs
+        self._output = output
+        self._reference = reference
+        self._budget = budget
+        self._gradients = gradients
+        self._ids = ids
+        self._scale = scale
 
     def _problem(self, answer: Callable[..., Any]) -> str | None:
         generator = torch.Generator()
@@ -96,7 +102,8 @@ class Exercise(Task):
             for x in layouts
         ]
         expected = self._reference(*wholes)
-        if not isinstance(output := self._output, Layout):
+        output = self._output
+        if not isinstance(output, Layout):
             output = Layout(self.mesh, output, expected.shape)
         upstream = draw(expected.shape)
         blocks = [_deal(whole.detach(), layout, draw) for whole, layout in zip(wholes, layouts)]
@@ -109,7 +116,8 @@ class Exercise(Task):
                 raise NotImplementedError from None
             return f"{type(error).__name__}: {error}"
 
-        if problem := explain("your result", dict(enumerate(results)), expected.detach(), output):
+        problem = explain("your result", dict(enumerate(results)), expected.detach(), output)
+        if problem:
             return problem
         if self._gradients:
             expected.backward(upstream)
@@ -118,9 +126,8 @@ class Exercise(Task):
                 continue
             if any(grad is None for grad in theirs):
                 return f"the values are right, but no gradient reaches {name}. Autograd does not see plain comm calls."
-            if problem := explain(
-                f"the gradient of {name}", dict(enumerate(theirs)), whole.grad, settled(layout)
-            ):
+            problem = explain(f"the gradient of {name}", dict(enumerate(theirs)), whole.grad, settled(layout))
+            if problem:
                 return f"the values are right, but {problem}"
         problem = self._budget._problem(traces)
         return problem and f"the answer is right, but {problem}"
@@ -138,7 +145,8 @@ def _attempt(
     answer: Callable[..., Any], mesh: Mesh, blocks: list[list[Tensor]], upstreams: list[Tensor] | None
 ) -> Any:
     """On each rank."""
-    rank, device = world.rank(), world.device()
+    rank = world.rank()
+    device = world.device()
     leaves = [
         each[rank].to(device).requires_grad_(bool(upstreams) and each[rank].is_floating_point())
         for each in blocks

@@ -26,7 +26,10 @@ class Verdict:
 
 class Task:
     def __init__(self, name: str, hints: Sequence[str], solutions: str | Path | None) -> None:
-        self.name, self._hints, self._solutions, self._hints_given = name, hints, solutions, 0
+        self.name = name
+        self._hints = hints
+        self._solutions = solutions
+        self._hints_given = 0
 
     def _problem(self, answer: Callable[..., Any]) -> str | None:
         raise NotImplementedError
@@ -105,7 +108,9 @@ class Puzzle(Task):
         solutions: str | Path | None = None,
     ) -> None:
         super().__init__(name, hints, solutions)
-        self._cases, self._judge, self._trials = cases, judge, trials
+        self._cases = cases
+        self._judge = judge
+        self._trials = trials
 
     def _problem(self, answer: Callable[..., Any]) -> str | None:
         source = random.Random()
@@ -114,7 +119,8 @@ class Puzzle(Task):
             call = f"{self.name}({', '.join(map(repr, arguments))})"
             try:
                 result = answer(*arguments)
-                if problem := self._judge(result, *arguments):
+                problem = self._judge(result, *arguments)
+                if problem:
                     return f"{call} gives {result!r}, but {problem}"
             except NotImplementedError:
                 raise

@@ -55,7 +55,8 @@ def disagreement(entry: Entry) -> str | None:
     if len(written) > 1 or any(call.terms != first.terms for call in entry):
         if first.op == "new_group":
             return "members"
-        dtypes, payloads = {call.payload.split("[")[0] for call in entry}, {call.payload for call in entry}
+        dtypes = {call.payload.split("[")[0] for call in entry}
+        payloads = {call.payload for call in entry}
         return "dtype" if len(dtypes) > 1 else "shape" if len(payloads) > 1 else "arguments"
     for a in entry if first.sends else ():
         i = a.group.index(a.rank)

@@ -44,7 +44,8 @@ def _shell() -> Any:
 
 def run_cell(source: str, filename: str, code: dict[str, bytes], data: list[str]) -> None:
     """`code` holds the notebook's modules, functions and classes that the cell names; `data`, its other names."""
-    shell, variables = _shell(), vars(sys.modules["__main__"])
+    shell = _shell()
+    variables = vars(sys.modules["__main__"])
     for name, pickled in code.items():
         if name not in variables or variables[name] is _borrowed.get(name, _borrowed):  # the rank's own wins
             variables[name] = _borrowed[name] = wire.loads(pickled, Worker.current.device)

@@ -45,7 +45,8 @@ class Cluster:
         _check(size, timeout, threads)
         gpus = world.choose_gpus(size, device)
         threads = threads or max(1, host.cores() // size)
-        self.size, self.device = size, "cuda" if gpus else "cpu"
+        self.size = size
+        self.device = "cuda" if gpus else "cpu"
         modules = [preload] if isinstance(preload, str) else list(preload)
         self._crew = Crew(size, gpus, threads, timeout, modules)
         weakref.finalize(self, self._crew.close)
@@ -81,7 +82,8 @@ class Cluster:
         """`cluster["x"]` is a list of every rank's x; `cluster["x", 2]` is rank 2's."""
         name, ranks = self._locate(key)
         found = self._crew.call(ranks, worker.get_variable, name)
-        if lacking := [rank for rank, values in zip(ranks, found) if not values]:
+        lacking = [rank for rank, values in zip(ranks, found) if not values]
+        if lacking:
             hint = f"; fetch one rank's with cluster[{name!r}, rank]" if any(found) else ""
             raise KeyError(f"there is no variable {name!r} on {world.name_ranks(lacking)}{hint}")
         return found[0][0] if isinstance(key, tuple) else [values[0] for values in found]
@@ -120,7 +122,8 @@ def current_cluster(size: int | None = None) -> Cluster | None:
 @contextmanager
 def cluster_of(size: int) -> Iterator[Cluster]:
     """An open cluster of this size if there is one, and otherwise one for the occasion."""
-    if (running := current_cluster(size)) is not None:
+    running = current_cluster(size)
+    if running is not None:
         yield running
         return
     kept = list(_kept)
@@ -149,7 +152,8 @@ def _announcement(size: int, gpus: int, threads: int, asked: str, short_cut: boo
     def count(n: int, noun: str) -> str:
         return f"{n} {noun}{'s' * (n != 1)}"
 
-    ready, present = f"{count(size, 'rank')} ready", torch.cuda.device_count()
+    ready = f"{count(size, 'rank')} ready"
+    present = torch.cuda.device_count()
     if gpus == size:
         return f"{ready} on {count(gpus, 'GPU')}, talking over NCCL."
     if gpus:

@@ -33,7 +33,9 @@ _CONNECT = 120.0
 class Crew:
     def __init__(self, size: int, gpus: int, threads: int, timeout: float, preload: list[str]) -> None:
         self.ranks: list[Remote] = []
-        self.closed, self._owner, self._timeout = False, os.getpid(), timeout
+        self.closed = False
+        self._owner = os.getpid()
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._folder = Path(tempfile.gettempdir(), f"lablib-{secrets.token_hex(8)}")
@@ -42,7 +44,8 @@ class Crew:
         try:
             for rank in range(size):
                 self.ranks.append(Remote(rank, self._keeper, self._news))
-            if problem := self._connect():
+            problem = self._connect()
+            if problem:
                 raise RuntimeError(f"the ranks could not start: {problem}")
         except BaseException:
             self.close()
@@ -50,7 +53,8 @@ class Crew:
 
     def call(self, ranks: Sequence[int], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         size = len(self.ranks)
-        if wrong := [rank for rank in ranks if rank not in range(size)]:
+        wrong = [rank for rank in ranks if rank not in range(size)]
+        if wrong:
             raise IndexError(f"this cluster has {name_ranks(range(size))}, so no rank {wrong[0]!r}")
         try:
             payload = wire.dumps((fn, args, kwargs))
@@ -83,7 +87,8 @@ class Crew:
         progress = Progress({remote.rank: remote.output for remote in self.ranks})
         earlier = self._board.peek() or []
         try:
-            if dead := self._dead():
+            dead = self._dead()
+            if dead:
                 raise RankError(dead[0].rank, "nothing was run, because a rank had died since the last cell.")
             for remote in remotes:
                 remote.begin(payload)
@@ -111,21 +116,24 @@ class Crew:
 
     def _watch(self, remotes: list[Remote], progress: Progress) -> None:
         """Return when all have succeeded. Raise as soon as it is clear what went wrong."""
-        deadline, standstill = None, diagnosis.Standstill()
+        deadline = None
+        standstill = diagnosis.Standstill()
         while True:
             self._await_news(worker.HEARTBEAT)
             running = {remote.rank: remote.status for remote in remotes if remote.busy}
             failed = {r.rank: r.reply for r in remotes if r.rank not in running and r.reply.error}
             if failed and len(self.ranks) > 1:
                 time.sleep(0.05)  # a death reaches gloo before it reaches us, and is the better explanation
-            if dead := self._dead():
+            dead = self._dead()
+            if dead:
                 where = "".join(f"\n  last seen at {line}" for line in dead[0].status.lines[:1])
                 raise RankError(dead[0].rank, f"rank {dead[0].rank} died.{where}")
             if not running and not failed:
                 return
             entries = self._board.peek()
             scene = diagnosis.Scene(len(self.ranks), [r.rank for r in remotes], running, entries or [])
-            clash, stuck = scene.clash(), standstill.holds(scene)
+            clash = scene.clash()
+            stuck = standstill.holds(scene)
             if failed or clash:
                 # Let the others catch up, so that the message does not depend on who was fastest.
                 deadline = deadline or time.monotonic() + _GRACE
@@ -151,7 +159,8 @@ class Crew:
                     for remote in self.ranks:
                         if remote.busy or not remote.alive:
                             losses[remote.rank] = self._replace(remote)
-                    if not (problem := self._connect()):
+                    problem = self._connect()
+                    if not problem:
                         return list(losses.values())
             except (RuntimeError, OSError) as error:
                 problem = str(error)
@@ -169,7 +178,8 @@ class Crew:
                 remote.stop()  # the user's code may have caught the first
 
     def _replace(self, old: Remote) -> str:
-        ignored_us, code = old.alive, self._keeper.end(old.rank)
+        ignored_us = old.alive
+        code = self._keeper.end(old.rank)
         old.close()
         self.ranks[old.rank] = new = Remote(old.rank, self._keeper, self._news)
         new.output = old.output
@@ -181,7 +191,8 @@ class Crew:
 
     def _connect(self) -> str | None:
         """Have the ranks meet in a fresh folder. Returns what went wrong, if anything."""
-        old, self._meeting = self._meeting, Path(tempfile.mkdtemp(dir=self._folder))
+        old = self._meeting
+        self._meeting = Path(tempfile.mkdtemp(dir=self._folder))
         if old:
             self._board.close()
         self._board: Board = Board(self._meeting / "board")

@@ -99,7 +99,8 @@ class Standstill:
 
 def deadlock(scene: Scene) -> DeadlockError:
     scene = scene.with_sleepers()
-    if clash := scene.clash():
+    clash = scene.clash()
+    if clash:
         return mismatch(scene, clash)
     headline = "every rank waits or has finished, and the pending calls cannot match."
     advice = f"Likely cause: {_cause(scene)}"
@@ -113,12 +114,14 @@ def _cause(scene: Scene) -> str:
     ids = {call.id for call in calls}
     wanted = {rank for entry in scene.entries if any(c.id in ids for c in entry) for rank in missing(entry)}
     ops = {call.op for call in calls}
-    if absent := wanted - set(scene.chosen):
+    absent = wanted - set(scene.chosen)
+    if absent:
         return f"the call needs {name_ranks(absent)}, which this cell left out. Run it on all of its ranks."
     for a in calls:
         if a.op == "send" and any(b.op == "recv" and (b.rank, b.peer) == (a.peer, a.rank) for b in calls):
             return "a send and its recv use different tags or groups. They must use the same."
-    if gone := wanted - set(scene.running):
+    gone = wanted - set(scene.running)
+    if gone:
         if ops == {"new_group"}:
             return f"{name_ranks(gone)} skipped new_group. {_ADVICE['members']}"
         return (

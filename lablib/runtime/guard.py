@@ -38,9 +38,11 @@ class Guard(tap.Watcher):
     explains = True
 
     def __init__(self, board: Board, nccl: bool) -> None:
-        self.board, self._nccl = board, nccl
+        self.board = board
+        self._nccl = nccl
         self.stopped = self.broken = False
-        self._stand_in, self._standing_in = ThreadPoolExecutor(1), threading.Lock()
+        self._stand_in = ThreadPoolExecutor(1)
+        self._standing_in = threading.Lock()
         self._unmatched: set[tuple[int, int]] = set()  # as far as we last saw; it saves reading the board
         self._waits: dict[int | None, tuple[Call | None, float]] = {}  # by thread
         self._last_cpu = self._last_active = self._last_wait = 0.0
@@ -50,7 +52,8 @@ class Guard(tap.Watcher):
     @contextmanager
     def launching(self, call: Call) -> Iterator[None]:
         with self._blocked_in(call):
-            if entry := self.board.post(call):
+            entry = self.board.post(call)
+            if entry:
                 self._unmatched.add(call.id)
                 # gloo aborts or corrupts on a mismatch. NCCL would wait on the GPU, out of our sight.
                 if disagreement(entry) or (self._nccl and not call.is_p2p):
@@ -59,7 +62,8 @@ class Guard(tap.Watcher):
 
     def wait(self, call: Call | None, work: Any, torch_wait: Callable[[], Any]) -> Any:
         with self._blocked_in(call):
-            if is_open_ended(any_source := call):  # gloo could not be woken from this wait
+            any_source = call
+            if is_open_ended(any_source):  # gloo could not be woken from this wait
                 self._until(lambda entries: has_sender(any_source, entries))
             result = self._interruptibly(torch_wait)
             if is_open_ended(call):
@@ -95,7 +99,8 @@ class Guard(tap.Watcher):
 
     def status(self) -> Status:
         """Asked from another thread, a few times a second."""
-        main, now = threading.main_thread().ident, time.monotonic()
+        main = threading.main_thread().ident
+        now = time.monotonic()
         frame = sys._current_frames().get(main or 0)
         lines = tuple(user_lines(frame))
         files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else [""]
@@ -104,7 +109,8 @@ class Guard(tap.Watcher):
         if call is not None:
             asleep_in, looked = self._looked
             return Status(lines, call, now - since, wrapped=wrapped, looked=looked * (asleep_in is call))
-        if (position := frame and (id(frame), frame.f_lasti, self._last_wait)) != self._position[0]:
+        position = frame and (id(frame), frame.f_lasti, self._last_wait)
+        if position != self._position[0]:
             self._position = position, now
         # DDP and DTensor wait in C++. All we can see is a process inside torch that burns no CPU.
         cpu = time.process_time() - time.thread_time()

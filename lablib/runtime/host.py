@@ -31,6 +31,7 @@ def check_room_for(size: int) -> None:
     if size > (fit := free_memory() // _RANK_BYTES):
         needed = Decimal(size * _RANK_BYTES) / 10**9  # a float may not hold it
         raise ValueError(f"{size} ranks need {needed:.1f} GB, and free memory holds {fit} at most. {advice}")
-    files, limit = size * _RANK_FILES + _OTHER_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    files = size * _RANK_FILES + _OTHER_FILES
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files > limit != resource.RLIM_INFINITY:
         raise ValueError(f"{size} ranks need {files} open files, and `ulimit -n` allows {limit}. {advice}")

@@ -31,7 +31,8 @@ class Keeper:
     """The owner's end."""
 
     def __init__(self, settings: Settings, preload: list[str]) -> None:
-        self._folder, self._owner = settings.folder, os.getpid()
+        self._folder = settings.folder
+        self._owner = os.getpid()
         self._link, theirs = mp.Pipe()
         preload = preload + ["IPython.core.interactiveshell"] * ("IPython" in sys.modules)
         path = [os.fspath(p) for p in sys.path]

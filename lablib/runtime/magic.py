@@ -35,7 +35,8 @@ def register(shell: InteractiveShell) -> None:
             if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
                 with suppress(Exception):  # then it counts as data, and the error says how to send it
                     code[name] = wire.dumps(value)
-        crew, data = cluster._crew, list(theirs - code.keys())
+        crew = cluster._crew
+        data = list(theirs - code.keys())
         del cluster, theirs  # a traceback that the notebook remembers must not keep them alive
         # Ranks may keep a cell's source for tracebacks. Named by its text, a cell that is run again adds nothing.
         crew.call(chosen, run_cell, source, f"<ranks-cell-{zlib.crc32(source.encode())}>", code, data)

@@ -25,7 +25,9 @@ from .guard import Guard
 
 class Network:
     def __init__(self, rank: int, size: int, backend: str, timeout: float) -> None:
-        self._rank, self._size, self._backend = rank, size, backend
+        self._rank = rank
+        self._size = size
+        self._backend = backend
         self._timeout = timedelta(seconds=timeout + 60)  # the cluster gives up first, and explains itself
         self._sockets: set[tuple[int, int]] = set()
         self.guard: Guard | None = None
@@ -65,11 +67,14 @@ class Network:
         if old:
             gc.collect()
             # Freeing gloo waits for its threads, and one that lost half a message stays until its timeout.
-            (freeing := threading.Thread(target=backends.clear, daemon=True)).start()
+            freeing = threading.Thread(target=backends.clear, daemon=True)
+            freeing.start()
             freeing.join(0.2)
         for ref, members, backend_and_store in old:
-            if (group := ref()) is not None:  # still held by the user: the tap redirects its calls by name
-                state.pg_group_ranks[group], state.pg_map[group] = members, backend_and_store
+            group = ref()
+            if group is not None:  # still held by the user: the tap redirects its calls by name
+                state.pg_group_ranks[group] = members
+                state.pg_map[group] = backend_and_store
 
     def cut(self) -> None:
         """Make every pending call fail. Nothing gentler wakes a thread that waits inside gloo."""
@@ -85,14 +90,16 @@ class Network:
     def _make_watched_group(self, *args: Any, **kwargs: Any) -> Any:
         """torch makes every group through this. Making one is a collective too, and can hang like one."""
         bound = inspect.signature(self._make_group).bind(*args, **kwargs)
-        name, members = bound.arguments["group_name"], bound.arguments["global_ranks_in_group"]
+        name = bound.arguments["group_name"]
+        members = bound.arguments["global_ranks_in_group"]
         if members and self.guard is not None and not self._replaying:
             callers = range(self._size) if name.isdigit() else members  # torch numbers groups that need all
             call = new_call("new_group", callers, f"new {name}", str(list(members)), str(list(members)))
             self.guard.meet(tap.as_written(call))
         if bound.arguments.get("timeout") == dist.default_pg_timeout:
             bound.arguments["timeout"] = self._timeout
-        before, make = _open_sockets(), functools.partial(self._make_group, *bound.args, **bound.kwargs)
+        before = _open_sockets()
+        make = functools.partial(self._make_group, *bound.args, **bound.kwargs)
         try:
             return self.guard.block(make) if self.guard else make()
         finally:

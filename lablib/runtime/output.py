@@ -52,11 +52,13 @@ class Output:
                     self._items.append((kind, content))
                 return
             if kind == "native":  # it comes by another route, so its place among the prints is unknown
-                before, self._native = self._native, self._keep(self._native, content)
+                before = self._native
+                self._native = self._keep(self._native, content)
                 self._size += len(self._native) - len(before)
                 return
             before = self._items.pop()[1] if self._items and self._items[-1][0] == kind else ""
-            if text := self._keep(before, content):
+            text = self._keep(before, content)
+            if text:
                 self._items.append((kind, text))
             self._size += len(text) - len(before)
 
@@ -104,7 +106,8 @@ def fold(by_rank: Mapping[int, Any]) -> list[tuple[list[int], Any]]:
     """Ranks with equal values, grouped, in the order of each group's first rank."""
     groups: list[tuple[list[int], Any]] = []
     for rank, value in sorted(by_rank.items()):
-        if group := next((ranks for ranks, other in groups if other == value), None):
+        group = next((ranks for ranks, other in groups if other == value), None)
+        if group:
             group.append(rank)
         else:
             groups.append(([rank], value))
@@ -152,12 +155,15 @@ class Progress:
     """
 
     def __init__(self, outputs: Mapping[int, Output]) -> None:
-        self._outputs, self._notebook, self._handle = outputs, in_notebook(), None
+        self._outputs = outputs
+        self._notebook = in_notebook()
+        self._handle = None
         self._started = time.monotonic()
         self._due = self._started + (1 if self._notebook else 5)
 
     def update(self, doing: Mapping[int, str]) -> None:
-        if (now := time.monotonic()) < self._due:
+        now = time.monotonic()
+        if now < self._due:
             return
         self._due = now + (0.5 if self._notebook else 5)
         if not self._notebook:
@@ -168,7 +174,8 @@ class Progress:
         text = f"Running for {now - self._started:.0f} s\n"
         text += "".join(_labelled(ranks, line) for ranks, line in fold(doing))
         printed = {rank: _last_lines(output) for rank, output in self._outputs.items()}
-        if recent := "".join(_labelled(ranks, lines) for ranks, lines in fold(printed) if lines):
+        recent = "".join(_labelled(ranks, lines) for ranks, lines in fold(printed) if lines)
+        if recent:
             text += f"\n{recent}"
         self._handle = self._handle or display({}, raw=True, display_id=True)
         if self._handle:

@@ -28,11 +28,16 @@ class Remote:
     """Two threads do the reading and writing, so neither Ctrl-C nor a stuck rank can catch us mid-message."""
 
     def __init__(self, rank: int, keeper: Keeper, news: queue.SimpleQueue[None]) -> None:
-        self.rank, self.alive = rank, True
-        self.output, self.reply = Output(), Reply()
+        self.rank = rank
+        self.alive = True
+        self.output = Output()
+        self.reply = Reply()
         self.result: bytes | link.TooLarge = b""
-        self._status, self._heard = Status(), time.monotonic()
-        self._news, self._asked, self._answered = news, 0, 0
+        self._status = Status()
+        self._heard = time.monotonic()
+        self._news = news
+        self._asked = 0
+        self._answered = 0
         self._sources: set[str] = set()
         self._outbox: queue.SimpleQueue[tuple[Job | str, bytes] | None] = queue.SimpleQueue()
         self._link, their_link = Pipe()
@@ -96,7 +101,8 @@ class Remote:
             while True:
                 ready = wait(sources)  # type: ignore[arg-type]
                 if self._native in ready:
-                    if data := self._native.recv(1 << 20):
+                    data = self._native.recv(1 << 20)
+                    if data:
                         self.output.add("native", decoder.decode(data))
                     else:
                         sources.remove(self._native)

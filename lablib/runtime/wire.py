@@ -40,7 +40,8 @@ class _Pickler(cloudpickle.Pickler):
             for name, module in list(sys.modules.items()):
                 if "main__" not in name and getattr(module, "__dict__", {}).get(own) is obj:
                     return pkgutil.resolve_name, (f"{name}:{own}",)
-        if advice := _TIED_TO_RANKS.get(type(obj).__name__):
+        advice = _TIED_TO_RANKS.get(type(obj).__name__)
+        if advice:
             raise TypeError(
                 f"a {type(obj).__name__} needs its process group; take {advice} on the ranks first"
             )

@@ -59,7 +59,8 @@ class Worker:
 
     def __init__(self, rank: int, settings: Settings, owner: Connection) -> None:
         Worker.current = self
-        self._link, self._settings = owner, settings
+        self._link = owner
+        self._settings = settings
         self._jobs: queue.SimpleQueue[tuple[Job, bytes | link.TooLarge] | None] = queue.SimpleQueue()
         self._received = self._answered = self._stopped = 0  # counts of jobs
         self._running = self._sending = self._interrupt_owed = False
@@ -76,7 +77,8 @@ class Worker:
         for reseed in torch.seed, random.seed, np.random.seed:  # forked ranks would share their parent's
             reseed()
         sys.modules["__main__"] = types.ModuleType("__main__")  # where the user's variables live
-        sys.stdout, sys.stderr = _Stream(self, "stdout", 1), _Stream(self, "stderr", 2)
+        sys.stdout = _Stream(self, "stdout", 1)
+        sys.stderr = _Stream(self, "stderr", 2)
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def serve(self) -> NoReturn:
@@ -99,7 +101,8 @@ class Worker:
         self._exit()
 
     def _run(self, job: Job, payload: bytes | link.TooLarge) -> bytes:
-        self._running, self._interrupt_owed = True, False
+        self._running = True
+        self._interrupt_owed = False
         if self._stopped > self._answered:
             raise KeyboardInterrupt
         if job.path != self._last_job.path:
@@ -185,7 +188,10 @@ class _Stream(io.TextIOBase):
     encoding = "utf-8"
 
     def __init__(self, worker: Worker, name: str, fd: int) -> None:
-        self._worker, self._name, self._fd, self._pid = worker, name, fd, os.getpid()
+        self._worker = worker
+        self._name = name
+        self._fd = fd
+        self._pid = os.getpid()
         self.buffer = os.fdopen(fd, "wb", buffering=0, closefd=False)
 
     def write(self, text: str) -> int:

@@ -98,7 +98,8 @@ def describe(dtype: torch.dtype, shape: Sequence[int | str]) -> str:
 def read_call(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> Call:
     """Describe a call to one of `OPERATORS` from its arguments."""
     op, sent, filled = OPERATORS[operator]
-    inputs, outputs = tensors_in(arguments.get(sent)), tensors_in(arguments.get(filled))
+    inputs = tensors_in(arguments.get(sent))
+    outputs = tensors_in(arguments.get(filled))
     shown = outputs if op in ("recv", "scatter") else inputs
     payload = ", ".join(describe(t.dtype, t.shape) for t in shown)
     members = dist.get_process_group_ranks(group)

@@ -48,10 +48,13 @@ class Channel:
 
     @eager
     def __init__(self, axis: Group, src: int, dst: int, device: torch.device) -> None:
-        self._src, self._dst, self._device = axis.ranks[src], axis.ranks[dst], device
+        self._src = axis.ranks[src]
+        self._dst = axis.ranks[dst]
+        self._device = device
         startup.join()
         self._group = world.group_of((self._src, self._dst))
-        self._size, self._needed = _largest.get(self._group, _HEADER), 0
+        self._size = _largest.get(self._group, _HEADER)
+        self._needed = 0
         self._used_the_ring = False  # for the latest packet
         self._listening: tuple[Tensor, Any] | None = None
         self._ring = shared.ring_of(self._src, self._dst) if device.type == "cpu" else None
@@ -156,7 +159,8 @@ class Channel:
 
     def _grow(self, described: list[Any]) -> bool:
         _largest[self._group] = self._needed = max(self._needed, _HEADER + sum(map(_room, described)))
-        grown, self._size = self._needed > self._size, max(self._size, self._needed)
+        grown = self._needed > self._size
+        self._size = max(self._size, self._needed)
         return grown
 
     def _listen(self) -> tuple[Tensor, Any]:

@@ -52,10 +52,13 @@ def meet(one_host: bool, limit: timedelta) -> dist.Store:
     torchrun's store outlives a restart, with the addresses of dead ranks in it. So rank 0 names a clean corner of it,
     and tells each rank that asks. The restart count would not do as the name: hosts can disagree on that.
     """
-    if name := loopback() if one_host else interface_to(os.environ["MASTER_ADDR"]):
+    name = loopback() if one_host else interface_to(os.environ["MASTER_ADDR"])
+    if name:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-    deadline, corner, answered = time.monotonic() + limit.total_seconds(), uuid.uuid4().hex, 0
+    deadline = time.monotonic() + limit.total_seconds()
+    corner = uuid.uuid4().hex
+    answered = 0
     if rank > 0:
         answer = f"lablib/answer {store.add('lablib/asked', 1)}"
         while not store.check([answer]):

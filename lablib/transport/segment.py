@@ -35,13 +35,16 @@ class Segment:
     """`nbytes` of memory for `ranks`, the members of a group that are on this host."""
 
     def __init__(self, fd: int, members: dict[int, Any], nbytes: int) -> None:
-        self.ranks, self._pids = tuple(members), {rank: card["pid"] for rank, card in members.items()}
-        self.me, self.broken = self.ranks.index(world.rank()), False
+        self.ranks = tuple(members)
+        self._pids = {rank: card["pid"] for rank, card in members.items()}
+        self.me = self.ranks.index(world.rank())
+        self.broken = False
         start = _LANES * len(members) ** 2 * LINE
         os.posix_fallocate(fd, 0, start + nbytes)  # a full /dev/shm must fail now, not as a SIGBUS later
         self._map = mmap.mmap(fd, start + nbytes)
         self._base = torch.frombuffer(self._map, dtype=torch.uint8).data_ptr()
-        self.bytes, self._start = memoryview(self._map)[start:], start
+        self.bytes = memoryview(self._map)[start:]
+        self._start = start
         for lane in range(_LANES):
             for src in range(len(members)):
                 if _held.sem_init(self.semaphore(lane, src, self.me), 1, 0):
@@ -72,10 +75,12 @@ class Segment:
         if _sleep_on(semaphore, 1e-3):
             return True
         # Only a wait that lasts is worth describing, so a quick call pays nothing for its diagnosis.
-        started, limit = time.monotonic(), world.timeout().total_seconds()
+        started = time.monotonic()
+        limit = world.timeout().total_seconds()
         with tap.watcher.sleeping(described := call.describe()) as still_waiting:
             while True:
-                now, gone = time.monotonic(), _has_exited(self._pids[peer])
+                now = time.monotonic()
+                gone = _has_exited(self._pids[peer])
                 if give_up():
                     return False
                 if _sleep_on(semaphore, min(0.05, now - started)):
@@ -88,7 +93,8 @@ class Segment:
 
 def open_segment(ranks: Sequence[int], nbytes: Callable[[int], int]) -> Segment | None:
     """All of `ranks` call this. Those of one host get a segment of `nbytes(their number)`, or else all get None."""
-    group, segment = world.group_of(ranks), None
+    group = world.group_of(ranks)
+    segment = None
     if "gloo" not in dist.get_backend_config(group):
         return None
     with ExitStack() as files:
@@ -119,7 +125,8 @@ def _offer(files: ExitStack) -> dict[str, Any] | None:
 
 
 def _wanted() -> bool:
-    if (choice := os.environ.get("LABLIB_SHARED_MEMORY") or "1") not in ("0", "1"):
+    choice = os.environ.get("LABLIB_SHARED_MEMORY") or "1"
+    if choice not in ("0", "1"):
         raise ValueError(f"LABLIB_SHARED_MEMORY={choice!r} is not a choice: use 0 (off) or 1 (on)")
     return choice == "1"
 

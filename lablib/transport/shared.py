@@ -35,7 +35,8 @@ class _State:
 @contextmanager
 def shared_memory(enabled: bool) -> Iterator[None]:
     """`with comm.shared_memory(False):` sends everything inside through gloo. Every rank must do the same."""
-    before, _State.enabled = _State.enabled, bool(enabled)
+    before = _State.enabled
+    _State.enabled = bool(enabled)
     try:
         yield
     finally:
@@ -50,7 +51,9 @@ class Room:
     """
 
     def __init__(self, segment: Segment) -> None:
-        self.segment, me, n = segment, segment.me, len(segment.ranks)
+        self.segment = segment
+        me = segment.me
+        n = len(segment.ranks)
         others = [i for i in range(n) if i != me]
         self._others = others
         self._posts = [segment.semaphore(_ARRIVED, me, i) for i in others]
@@ -68,7 +71,8 @@ class Room:
 
         Ranks must agree on `terms`, and on `shapes`, which lists each one's shape if they are not all alike.
         """
-        segment, labels = self.segment, self._labels[self._turn]
+        segment = self.segment
+        labels = self._labels[self._turn]
         label, slots = self._prepared(self._turn, call.op, x.dtype, shapes or x.shape, terms)
         _begin(segment)
         if slots:
@@ -79,7 +83,8 @@ class Room:
         for semaphore, peer in self._waits:
             if missed(semaphore):
                 segment.wait(semaphore, peer, call)
-        self._turn, segment.broken = 1 - self._turn, False
+        self._turn = 1 - self._turn
+        segment.broken = False
         for i in self._others:
             if labels[i].tobytes() != label:
                 if call.op != "all_to_all":  # whose ranks may well pass different shapes
@@ -92,7 +97,8 @@ def _prepare(
     segment: Segment, turn: int, op: str, dtype: torch.dtype, shape: Any, terms: object
 ) -> tuple[bytes, list[Tensor] | None]:
     """A call's label, and a view of each rank's slot if all the tensors fit."""
-    n, label = len(segment.ranks), _label((op, dtype, shape, terms))
+    n = len(segment.ranks)
+    label = _label((op, dtype, shape, terms))
     shapes = [shape] * n if isinstance(shape, torch.Size) else shape
     if max(each.numel() for each in shapes) * dtype.itemsize > LIMIT:
         return label, None
@@ -107,7 +113,9 @@ class Mail:
     """
 
     def __init__(self, segment: Segment) -> None:
-        self.segment, me, n = segment, segment.me, len(segment.ranks)
+        self.segment = segment
+        me = segment.me
+        n = len(segment.ranks)
         self._peers = {rank: i for i, rank in enumerate(segment.ranks) if i != me}
         self._to = [[segment.semaphore(lane, me, i) for i in range(n)] for lane in range(3)]
         self._from = [[segment.semaphore(lane, i, me) for i in range(n)] for lane in range(3)]
@@ -128,11 +136,15 @@ class Mail:
 
     def exchange(self, send: Any, recv: Any) -> Tensor | None:
         """Do a send, a recv or both, and return what arrived. A call that is not marked `shared` is left for gloo."""
-        segment, counts, me = self.segment, self._counts, self.segment.me
+        segment = self.segment
+        counts = self._counts
+        me = self.segment.me
         for call in send, recv:
             if call and not (call.peer in self._peers and call.x.is_cpu and call.x.nbytes <= LIMIT):
                 return None
-        dst, src, out = send and self._peers[send.peer], recv and self._peers[recv.peer], None
+        dst = send and self._peers[send.peer]
+        src = recv and self._peers[recv.peer]
+        out = None
 
         def diverted() -> bool:
             return (send and not send.shared and counts[me, dst, 0] != counts[me, dst, 1]) or (
@@ -149,7 +161,8 @@ class Mail:
         if recv and segment.wait(self._from[_SENT][src], recv.peer, recv, diverted):
             label = _label(("message", recv.x.dtype, recv.x.shape))
             if self._labels[src].tobytes() == label:
-                out, recv.shared = self._slot(src, recv.x.dtype, recv.x.shape).clone(), True
+                out = self._slot(src, recv.x.dtype, recv.x.shape).clone()
+                recv.shared = True
                 post(self._to[_TAKEN][src])
             else:
                 _disagree({recv.peer: self._labels[src], world.rank(): label})
@@ -172,7 +185,8 @@ class Ring:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.passed = self.taken = 0  # messages sent or received; messages known to be received
-        self._sent, self._taken = segment.semaphore(_SENT, 0, 1), segment.semaphore(_TAKEN, 1, 0)
+        self._sent = segment.semaphore(_SENT, 0, 1)
+        self._taken = segment.semaphore(_TAKEN, 1, 0)
         self._slots = [segment.tensor(i * _SLOT + LINE, torch.uint8, [LIMIT]) for i in range(self.DEPTH)]
 
     def put(self, packet: Tensor) -> bool:
@@ -180,7 +194,8 @@ class Ring:
         _begin(self.segment)
         while not missed(self._taken):
             self.taken += 1
-        i, self.passed = self.passed % self.DEPTH, self.passed + 1
+        i = self.passed % self.DEPTH
+        self.passed = self.passed + 1
         self._slots[i][: packet.numel()].copy_(packet)
         self.segment.bytes[i * _SLOT] = full = self.passed - self.taken == self.DEPTH
         post(self._sent)
@@ -190,7 +205,9 @@ class Ring:
     def get(self, packet: Tensor, call: tap.OneCall) -> bool:
         _begin(self.segment)
         self.segment.wait(self._sent, self.segment.ranks[0], call)
-        i, self.passed, self.taken = self.passed % self.DEPTH, self.passed + 1, self.taken + 1
+        i = self.passed % self.DEPTH
+        self.passed = self.passed + 1
+        self.taken = self.taken + 1
         packet.copy_(self._slots[i][: packet.numel()])
         full = bool(self.segment.bytes[i * _SLOT])
         post(self._taken)
@@ -229,7 +246,8 @@ def exchange(send: tap.OneCall | None, recv: tap.OneCall | None) -> Tensor | Non
 def open_mail() -> None:
     """On every rank, when the world is new: a pair that met later could not tell what gloo already holds."""
     _usable()
-    if segment := open_segment(range(world.world_size()), lambda n: n * _SLOT + n * n * 16):
+    segment = open_segment(range(world.world_size()), lambda n: n * _SLOT + n * n * 16)
+    if segment:
         _State.mail = Mail(segment)
         tap.count_message = _State.mail.count
 
@@ -248,7 +266,9 @@ def in_step() -> bool:
 
 def _usable() -> bool:
     if _State.world is not world.default_group():
-        _State.world, _State.rooms, _State.rings = world.default_group(), {}, {}
+        _State.world = world.default_group()
+        _State.rooms = {}
+        _State.rings = {}
         _State.mail = tap.count_message = None
     return _State.enabled
 

@@ -33,7 +33,8 @@ def user_lines(frame: FrameType | None) -> list[str]:
     lines = []
     while frame is not None:
         filename = frame.f_code.co_filename
-        if (label := _label(filename)) and frame.f_lineno:
+        label = _label(filename)
+        if label and frame.f_lineno:
             source = linecache.getline(filename, frame.f_lineno).strip()[:100]
             lines.append(f"{label}, line {frame.f_lineno}" + (f": {source}" if source else ""))
         elif frame.f_globals.get("__name__") == "lablib.runtime.worker":

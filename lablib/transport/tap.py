@@ -149,7 +149,8 @@ def _began(call: Call) -> list[Finish]:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    before, _current.untraced = _current.untraced, True
+    before = _current.untraced
+    _current.untraced = True
     try:
         yield
     finally:

@@ -56,7 +56,8 @@ def choose_gpus(ranks: int, wanted: str = "auto") -> int:
     """How many GPUs the `ranks` ranks of one host use; 0 means the CPU."""
     origin = "device"
     if wanted == "auto" and os.environ.get("LABLIB_DEVICE"):
-        origin, wanted = "LABLIB_DEVICE", os.environ["LABLIB_DEVICE"].strip().lower()
+        origin = "LABLIB_DEVICE"
+        wanted = os.environ["LABLIB_DEVICE"].strip().lower()
     if wanted not in ("auto", "cpu", "cuda"):
         raise ValueError(f"{origin}={wanted!r} is not a choice: use 'auto', 'cpu' or 'cuda'")
     gpus = torch.cuda.device_count()

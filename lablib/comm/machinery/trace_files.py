@@ -69,7 +69,8 @@ def load_trace(path: str | Path) -> list[Trace]:
     """Every rank's trace from a file that `save_trace` wrote, ready for `widgets.timeline`. It needs no ranks."""
     try:
         contents = json.loads(Path(path).read_bytes())
-        if (version := contents["otherData"]["lablib_trace_version"]) in (1, VERSION):
+        version = contents["otherData"]["lablib_trace_version"]
+        if version in (1, VERSION):
             return _traces(contents["traceEvents"], contents["otherData"]["origin"])
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{path} is not a trace that save_trace wrote, or it is damaged") from None
@@ -83,11 +84,15 @@ def _clock_shift(everyone: Axis) -> float:
 
     Rank 0 reads its clock between two collectives, so after we entered the first and before we leave the second.
     """
-    low, high, entered = -math.inf, math.inf, -math.inf
+    low = -math.inf
+    high = math.inf
+    entered = -math.inf
     for _ in range(8):
         now = time.time()
         theirs = all_gather_json(now, everyone)[0]
-        low, high, entered = max(low, theirs - time.time()), min(high, theirs - entered), now
+        low = max(low, theirs - time.time())
+        high = min(high, theirs - entered)
+        entered = now
     return min(max(0.0, low), high)
 
 
@@ -104,7 +109,8 @@ def _slices(record: Trace, origin: float) -> list[dict[str, Any]]:
         return {"ph": "X", "name": name, **lane(row), **times, "args": args}
 
     title = {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {record.rank}"}}
-    slices, busy_until = [title, bar("trace", 0, record.start, record.end, rank=record.rank)], {0: math.inf}
+    slices = [title, bar("trace", 0, record.start, record.end, rank=record.rank)]
+    busy_until = {0: math.inf}
     for event in record.events:
         row = next((row for row, end in busy_until.items() if end <= event.start), len(busy_until))
         busy_until[row], fields = event.end, dataclasses.asdict(event)
@@ -118,7 +124,8 @@ def _slices(record: Trace, origin: float) -> list[dict[str, Any]]:
 def _traces(slices: list[dict[str, Any]], origin: float) -> list[Trace]:
     traces: dict[int, Trace] = {}
     for bar in (each for each in slices if each["ph"] == "X"):
-        start, args = origin + bar["ts"] / 1e6, bar["args"]
+        start = origin + bar["ts"] / 1e6
+        args = bar["args"]
         end = start + bar["dur"] / 1e6
         if bar["name"] == "trace":
             traces[bar["pid"]] = Trace(args["rank"], start, end)
