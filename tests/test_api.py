@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from transformers import GPTNeoXConfig, T5Config, T5ForConditionalGeneration
+from transformers import GPTNeoXConfig
 
 import lablib
 from lablib import Mesh, Schedule
@@ -49,7 +49,6 @@ DOCUMENTED = {
     "lablib.Schedule.rows[][]": ["kind", "microbatch", "stage"],
     "lablib.Simulation.spans[][]": ["action", "end", "start"],
     "lablib.Stages": ["model"],
-    "lablib.T5Stage": ["add_decoder", "add_encoder", "parallel_output", "post_process", "pre_process"],
     "lablib.VocabParallelEmbedding": ["embedding_dim", "num_embeddings", "own_ids"],
     "lablib.calibrate()": ["alpha", "beta", "link"],
     "lablib.comm.LINKS[]": ["alpha", "beta"],
@@ -79,7 +78,6 @@ def examples(clusters):
     neox = GPTNeoXConfig(num_hidden_layers=1)
     deployment = lablib.plan_decoding(neox, 1, batch=1, length=1)[0]
     decoder = lablib.Decoder.from_pretrained("EleutherAI/pythia-14m", kernels="torch")
-    t5 = T5ForConditionalGeneration(T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1))
     explorer = widgets.layout_explorer()
     return {
         "lablib.Cluster": clusters(2),
@@ -95,7 +93,6 @@ def examples(clusters):
         "lablib.Schedule.rows[][]": schedule.rows[0][0],
         "lablib.Simulation.spans[][]": schedule.simulate().spans[0][0],
         "lablib.Stages": stages,
-        "lablib.T5Stage": lablib.T5Stage(t5),
         "lablib.VocabParallelEmbedding": lablib.VocabParallelEmbedding(2, 2, mesh["tp"]),
         "lablib.calibrate()": lablib.calibrate(mesh),
         "lablib.comm.LINKS[]": lablib.comm.LINKS["nvlink"],

@@ -188,6 +188,12 @@ def test_a_trace_file_of_format_1_opens_and_others_are_refused(tmp_path):
         comm.save_trace(tmp_path / "bad", [])
 
 
+def test_a_trace_file_of_format_2_opens():
+    first, second = comm.load_trace(Path(__file__).parent / "data/trace-v2.json")
+    labels = ["activations of microbatch 0, stage 0 to 1", "gradients of microbatch 0, stage 1 to 0"]
+    assert [event.label for event in first.events] == [event.label for event in second.events] == labels
+
+
 def test_a_trace_that_cannot_be_written_spares_the_old_file_and_every_rank_hears(two, tmp_path):
     def run():
         def no_space(_):
