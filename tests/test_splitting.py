@@ -435,3 +435,25 @@ def test_drawn_layers_hooks_and_subclasses_are_right_or_refused(four, seeds):
     verdicts = four.run(lambda: [right_or_refused(seed) for seed in seeds])
     assert all(own == verdicts[0] for own in verdicts)
     assert min(Counter(verdicts[0])[verdict] for verdict in ("right", "refused")) > len(seeds) / 4
+
+
+def test_one_dropout_under_two_names_follows_the_rule_of_each():
+    shared = nn.Dropout(0.5)
+    policy = {"0": rules.Dropout(split=True), "1": rules.Dropout()}
+    model = parallelize(nn.Sequential(shared, shared), Mesh(), policy=policy)
+    assert [layer.split for layer in model] == [True, False]
+
+
+def test_a_model_is_not_walked_once_for_each_dropout():
+    class Counting(nn.Sequential):
+        walks = 0
+
+        def named_modules(self, *args, **kwargs):
+            self.walks += 1
+            return super().named_modules(*args, **kwargs)
+
+    def walks(dropouts):
+        model = Counting(*(nn.Dropout(0.5) for _ in range(dropouts)))
+        return parallelize(model, Mesh(), policy={"*": rules.Dropout()}).walks
+
+    assert walks(20) == walks(2)

@@ -1,1 +1,1 @@
-"""Layers whose weights are split along one mesh axis."""
+"""Layers whose weights are split along one mesh axis, and what training them needs. Start with `linear.py`."""

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_
 
 from .. import comm
 from ..comm import Axis, Mesh
@@ -14,8 +12,9 @@ from ..comm.mesh import all_ranks
 from ..sharding.machinery.guards import parameters_of
 from ..sharding.placement import is_dtensor, placement_of
 from ..transport import world
-from ..transport.torch_internals import ScalerThatAsks, is_flattened_by_fsdp
+from ..transport.torch_internals import ScalerThatAsks
 from .base import peers
+from .machinery.norms import norm_of, refuse_flattened, scale_gradients, zero_norm
 from .record import mesh_of
 
 
@@ -27,32 +26,29 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise ValueError(f"norm_type is positive, or inf; got {norm_type}")
-    if isinstance(parameters, nn.Module):
-        tensors: list[Tensor] = list(parameters.parameters())
-        mesh = mesh_of(parameters)
-    else:
-        tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        mesh = _mesh_of_list(tensors)
-    if any(map(is_flattened_by_fsdp, tensors)):
-        raise ValueError("FullyShardedDataParallel hides its layouts: use its own clip_grad_norm_ method")
+    weights, mesh = _weights_and_mesh(parameters)
+    refuse_flattened(weights)
 
-    dtype = torch.float64 if not tensors or any(t.dtype == torch.float64 for t in tensors) else torch.float32
-    norms = [torch.zeros((), dtype=dtype, device=tensors[0].device if tensors else world.device())]
-    for tensor in tensors:
-        # Count each number once: of the ranks that hold copies of a block, only the first speaks up.
-        counts = _is_the_first_copy(tensor, mesh)
-        if tensor.grad is not None and (counts or is_dtensor(tensor)):
-            norm = _norm(tensor.grad, norm_type, dtype)
-            norms.append(norm if counts else torch.zeros_like(norm))
-    own = torch.stack([norm.to(norms[0].device) for norm in norms]).double()
+    # Each number must count once. Of the ranks that hold copies of a block, only the first adds its norm.
+    zero = zero_norm(weights)
+    norms = [zero]
+    for weight in weights:
+        if weight.grad is None:
+            continue
+        if _is_the_first_copy(weight, mesh):
+            norms.append(norm_of(weight.grad, norm_type, zero.dtype))
+        elif is_dtensor(weight):  # under FSDP a norm takes a collective, which we must join all the same
+            norm_of(weight.grad, norm_type, zero.dtype)
+            norms.append(zero)
+    own = torch.stack([norm.to(zero.device) for norm in norms]).double()
+
     if norm_type == math.inf:
-        total = _over_the_mesh(own.max(), all_ranks(mesh), "max")
+        total = _all_reduce(own.max(), all_ranks(mesh), "max")
     else:
-        total = _over_the_mesh(own.pow(norm_type).sum(), all_ranks(mesh), "sum") ** (1 / norm_type)
-
-    for kind in False, True:  # torch cannot scale plain tensors and DTensors in one call
-        clip_grads_with_norm_([t for t in tensors if is_dtensor(t) == kind], max_norm, total)
-    return total.to(dtype)
+        sum_of_powers = _all_reduce(own.pow(norm_type).sum(), all_ranks(mesh), "sum")
+        total = sum_of_powers ** (1 / norm_type)
+    scale_gradients(weights, max_norm, total)
+    return total.to(zero.dtype)
 
 
 class GradScaler(ScalerThatAsks):
@@ -62,44 +58,36 @@ class GradScaler(ScalerThatAsks):
         super().__init__(device or world.device().type, *args, **kwargs)  # type: ignore[arg-type]
 
     def _overflowed(self, optimizer: torch.optim.Optimizer, here: Tensor) -> Tensor:
+        """`here` is 1 if this rank's gradients overflowed, and 0 if not. The result says so of any rank."""
         mesh = _mesh_of_list(parameters_of(optimizer))
-        return _over_the_mesh(here, all_ranks(mesh), "max")
+        return _all_reduce(here, all_ranks(mesh), "max")
 
 
-def _is_the_first_copy(parameter: Tensor, mesh: Mesh) -> bool:
-    placement = placement_of(parameter)
+def _is_the_first_copy(weight: Tensor, mesh: Mesh) -> bool:
+    """Is this the first of the ranks that hold this block of `weight`?"""
+    placement = placement_of(weight)
     if placement is None:
         return peers(mesh).index == 0
-    on_a_later_stage = placement.holders is not None and placement.holders.index > 0
-    return placement.copies_along(peers(mesh)).index == 0 and not on_a_later_stage
+    first_on_this_stage = placement.copies_along(peers(mesh)).index == 0
+    tied_to_an_earlier_stage = placement.holders is not None and placement.holders.index > 0
+    return first_on_this_stage and not tied_to_an_earlier_stage
 
 
-def _mesh_of_list(parameters: Sequence[Tensor]) -> Mesh:
-    """A stage with nothing to train has no parameter to ask, but the other stages wait for it."""
-    return mesh_of(parameters) if parameters else Mesh(world.world_size())
+def _weights_and_mesh(parameters: nn.Module | Iterable[Tensor]) -> tuple[list[Tensor], Mesh]:
+    if isinstance(parameters, nn.Module):
+        return list(parameters.parameters()), mesh_of(parameters)
+    weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    return weights, _mesh_of_list(weights)
 
 
-def _over_the_mesh(value: Tensor, everyone: Axis, op: str) -> Tensor:
-    if everyone.size == 1:
+def _mesh_of_list(weights: Sequence[Tensor]) -> Mesh:
+    if not weights:  # a stage with nothing to train has no weight to ask, but the other stages wait for it
+        return Mesh(world.world_size())
+    return mesh_of(weights)
+
+
+def _all_reduce(value: Tensor, axis: Axis, op: str) -> Tensor:
+    """The same as `comm.all_reduce`, for a value that may be on another device than the ranks talk on."""
+    if axis.size == 1:
         return value
-    return comm.all_reduce(value.to(world.device()), everyone, op=op).to(value.device)
-
-
-def _norm(grad: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
-    if is_dtensor(grad):
-        grad = _norms_of_the_pieces(grad, norm_type, dtype)
-    if not grad.numel():
-        return grad.new_zeros((), dtype=dtype)
-    grad = grad.to_dense()
-    return torch.linalg.vector_norm(grad.abs() if grad.is_complex() else grad, norm_type, dtype=dtype)
-
-
-def _norms_of_the_pieces(grad: Any, norm_type: float, dtype: torch.dtype) -> Tensor:
-    """FSDP has split this block again. The norm of its pieces' norms is its own."""
-    from torch.distributed.tensor import DTensor, Shard
-
-    if any(placement.is_partial() for placement in grad.placements):
-        return grad.full_tensor()
-    placements = [placement if placement.is_replicate() else Shard(0) for placement in grad.placements]
-    own = _norm(grad.to_local(), norm_type, dtype).reshape(1)
-    return DTensor.from_local(own, grad.device_mesh, placements).full_tensor()
+    return comm.all_reduce(value.to(world.device()), axis, op=op).to(value.device)

@@ -8,6 +8,7 @@ from .. import comm
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.lookup import check_ids
+from .machinery.checks import check_loss_arguments
 from .machinery.labels import count_targets
 
 
@@ -24,50 +25,56 @@ def vocab_parallel_cross_entropy(
 
     Per token, the loss is log(sum of exp(z)) - z[target]. Each rank adds its own part of both.
     """
-    _check(logits, target, label_smoothing, reduction)
-    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    check_loss_arguments(logits, target, label_smoothing, reduction)
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32))  # 16 bits are too few for the sums
+
+    # The first all-reduce finds each token's largest logit. With that subtracted, exp cannot overflow.
     largest, widths = _largest_and_widths(z.detach(), axis)
-    z = z - largest.unsqueeze(-1)  # so that exp cannot overflow
+    z = z - largest.unsqueeze(-1)
+    vocabulary = sum(widths)
+    first_own_id = sum(widths[: axis.index])
 
-    counted, local = target != ignore_index, target - sum(widths[: axis.index])
-    check_ids(target[counted], sum(widths))
-    mine = counted & (local >= 0) & (local < z.shape[-1])
-    at_target = _pick(z, local * mine)
-    right = at_target.masked_fill(~mine, 0) * (1 - label_smoothing)
+    # One rank holds a token's z[target]. The others add zero.
+    counted = target != ignore_index
+    check_ids(target[counted], vocabulary)
+    local_target = target - first_own_id
+    is_mine = counted & (local_target >= 0) & (local_target < z.shape[-1])
+    z_target = _pick(z, local_target, is_mine)
     if label_smoothing:  # a share of the truth is spread over the whole vocabulary, not over our block
-        right = right + z.sum(-1) * (label_smoothing / sum(widths))
+        z_target = z_target * (1 - label_smoothing) + z.sum(-1) * (label_smoothing / vocabulary)
 
-    total, right = patterns.allreduce_fwd_identity_bwd(torch.stack([z.exp().sum(-1), right]), axis)
-    losses = (total.log() - right).masked_fill(~counted, 0)
+    # The second all-reduce finishes both sums.
+    own_parts = torch.stack([z.exp().sum(-1), z_target])
+    sum_of_exp, z_target = patterns.allreduce_fwd_identity_bwd(own_parts, axis)
+    losses = (sum_of_exp.log() - z_target).masked_fill(~counted, 0)
+
     if reduction == "mean":
         return losses.sum() / count_targets(target, ignore_index).to(losses)
-    return losses.sum() if reduction == "sum" else losses
-
-
-def _pick(z: Tensor, index: Tensor) -> Tensor:
-    """z[..., index], token by token. `gather` would do it too, but would keep all of z for the backward pass."""
-    if not z.shape[-1]:
-        return z.sum(-1)
-    tokens = torch.arange(index.numel(), device=z.device)
-    return z.reshape(-1, z.shape[-1])[tokens, index.flatten()].view(index.shape)
+    if reduction == "sum":
+        return losses.sum()
+    return losses
 
 
 def _largest_and_widths(z: Tensor, axis: Axis) -> tuple[Tensor, list[int]]:
-    """Each token's largest logit. Every rank's share of the vocabulary rides along in the same message."""
-    own = z.amax(-1) if z.shape[-1] else z.new_full(z.shape[:-1], -torch.inf)
-    width = F.one_hot(torch.tensor(axis.index, device=z.device), axis.size) * z.shape[-1]
-    both = comm.all_reduce(torch.cat([own.flatten(), width]), axis, op="max")
-    return both[: own.numel()].view(own.shape), both[own.numel() :].long().tolist()
+    """Each token's largest logit on any rank, and how many ids each rank holds. One message carries both."""
+    width = z.shape[-1]
+    own_largest = z.amax(-1) if width > 0 else z.new_full(z.shape[:-1], -torch.inf)
+    # Each rank writes its width at its own position, among zeros, so the maximum lists all the widths.
+    own_width = F.one_hot(torch.tensor(axis.index, device=z.device), axis.size) * width
+    both = comm.all_reduce(torch.cat([own_largest.flatten(), own_width]), axis, op="max")
+
+    tokens = own_largest.numel()
+    largest = both[:tokens].view(own_largest.shape)
+    widths = both[tokens:].long().tolist()
+    return largest, widths
 
 
-def _check(logits: Tensor, target: Tensor, label_smoothing: float, reduction: str) -> None:
-    if logits.shape[:-1] != target.shape or target.dtype != torch.long:
-        raise ValueError(
-            f"logits {tuple(logits.shape)} need an int64 target of shape {tuple(logits.shape[:-1])}, with the "
-            f"vocabulary last; got {target.dtype} {tuple(target.shape)}"
-        )
-    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
-        raise ValueError(
-            f"reduction is 'mean', 'sum' or 'none', and label_smoothing is from 0 to 1; "
-            f"got {reduction!r} and {label_smoothing}"
-        )
+def _pick(z: Tensor, index: Tensor, wanted: Tensor) -> Tensor:
+    """For each token, z[index] if it is `wanted`, and zero if not."""
+    if z.shape[-1] == 0:  # this rank holds no ids, and the sum of nothing is zero
+        return z.sum(-1)
+    tokens = torch.arange(index.numel(), device=z.device)
+    columns = torch.where(wanted, index, 0).flatten()
+    # `gather` would do this too, but would keep all of z for the backward pass.
+    picked = z.reshape(-1, z.shape[-1])[tokens, columns]
+    return picked.view(index.shape).masked_fill(~wanted, 0)

@@ -1,9 +1,11 @@
-"""What changes around a split output head: the loss, and generation."""
+"""What changes around a language model's split output head, its `lm_head`: the loss, and generation."""
 
 import functools
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,14 +16,24 @@ from ..layers.loss import vocab_parallel_cross_entropy
 from ..sharding.randomness import generator_of
 from ..transport.transformers_internals import leave_static_cache_unsized
 
-
-def adapt_generate(model: Any, axis: Axis) -> None:
-    vars(model)["generate"] = functools.partial(_generate_together, model, axis, vars(model).get("generate"))
-    if axis.size > 1:
-        leave_static_cache_unsized(model)
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig
 
 
-def adapt_head(model: Any, axis: Axis) -> None:
+class LanguageModel(Protocol):
+    """What this file uses of a transformers model."""
+
+    config: "PreTrainedConfig"
+    generation_config: "GenerationConfig"
+    device: torch.device
+    lm_head: ColumnParallelLinear
+    forward: Callable[..., Any]
+    generate: Callable[..., object]
+    loss_function: Callable[..., Tensor]
+    prepare_decoder_input_ids_from_labels: Callable[[Tensor], Tensor]
+
+
+def adapt_head(model: LanguageModel, axis: Axis) -> None:
     """Leave the logits split, and have `labels=` use the loss that never joins them."""
     model.lm_head.gather_output = False
     if model.config.is_encoder_decoder:  # T5 has its loss built in, with no way to swap it
@@ -31,49 +43,83 @@ def adapt_head(model: Any, axis: Axis) -> None:
         model.loss_function = functools.partial(_next_token_loss, axis)
 
 
-def _seq2seq_forward(model: Any, axis: Axis, /, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
-    if labels is None:
-        return type(model).forward(model, *args, **kwargs)
-    given = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
-    if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
-        kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels)
-    output = type(model).forward(model, *args, **kwargs)
-    loss = vocab_parallel_cross_entropy(output[0], labels, axis)
-    return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
-
-
 def _next_token_loss(
     axis: Axis,
     logits: Tensor,
     labels: Tensor,
-    num_items_in_batch: Any = None,
-    shift_labels: Any = None,
+    num_items_in_batch: Tensor | float | None = None,
+    shift_labels: Tensor | None = None,
     ignore_index: int = -100,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
-    targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-    loss = functools.partial(vocab_parallel_cross_entropy, logits, targets, axis, ignore_index=ignore_index)
-    return loss() if num_items_in_batch is None else loss(reduction="sum") / num_items_in_batch
+    """transformers' loss for a causal model, with its arguments, for logits that are split by vocabulary."""
+    targets = shift_labels
+    if targets is None:  # each token's target is the next token, and the last has none
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    if num_items_in_batch is None:
+        return vocab_parallel_cross_entropy(logits, targets, axis, ignore_index=ignore_index)
+    total = vocab_parallel_cross_entropy(logits, targets, axis, ignore_index=ignore_index, reduction="sum")
+    return total / num_items_in_batch
 
 
-def _generate_together(model: Any, axis: Axis, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks that share a model must pick the same tokens: from whole logits, with the first one's random state."""
-    config = (
-        kwargs.get("generation_config") or (args[1] if len(args) > 1 else None) or model.generation_config
-    )
-    sampling = kwargs.get("do_sample", config.do_sample or model.generation_config.do_sample)
-    source = generator_of(model.device)
-    own = source.get_state()
+def _seq2seq_forward(
+    model: LanguageModel, axis: Axis, /, *args: object, labels: Tensor | None = None, **kwargs: object
+) -> object:
+    """Run the model's own forward method without the labels, and add the loss to what it returns."""
+    own_forward = type(model).forward
+    if labels is None:
+        return own_forward(model, *args, **kwargs)
+    given = inspect.signature(own_forward).bind(model, *args, **kwargs).arguments
+    if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
+        kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels)
+    output = own_forward(model, *args, **kwargs)
+    logits = output[0]
+    loss = vocab_parallel_cross_entropy(logits, labels, axis)
+    if isinstance(output, tuple):
+        return (loss, *output)
+    return type(output)(loss=loss, **output)
+
+
+def adapt_generate(model: LanguageModel, axis: Axis) -> None:
+    """Have `model.generate` pick the same tokens on all ranks of `axis`."""
+    replaced = vars(model).get("generate")  # someone may have put their own on this object
+    vars(model)["generate"] = functools.partial(_generate_together, model, axis, replaced)
+    if axis.size > 1:
+        leave_static_cache_unsized(model)
+
+
+def _generate_together(
+    model: LanguageModel, axis: Axis, replaced: Callable[..., object] | None, /, *args: Any, **kwargs: Any
+) -> object:
+    """Ranks that share a model pick the same tokens if they have whole logits, and the same random state."""
+    sampling = _will_sample(model, args, kwargs)
+    generator = generator_of(model.device)
+    own_state = generator.get_state()
     if sampling:
-        source.set_state(comm.broadcast(own.to(model.device), axis).cpu())
+        first_ranks_state = comm.broadcast(own_state.to(model.device), axis)
+        generator.set_state(first_ranks_state.cpu())
+
     head = getattr(model, "lm_head", None)
     leaves_logits_split = isinstance(head, ColumnParallelLinear) and not head.gather_output
     if leaves_logits_split:
         model.lm_head.gather_output = True
     try:
-        return replaced(*args, **kwargs) if replaced else type(model).generate(model, *args, **kwargs)
+        if replaced:
+            return replaced(*args, **kwargs)
+        return type(model).generate(model, *args, **kwargs)
     finally:
         if leaves_logits_split:
             model.lm_head.gather_output = False
-        if sampling and axis.index:
-            source.set_state(own)
+        if sampling and axis.index > 0:  # the other ranks go back to their own random numbers
+            generator.set_state(own_state)
+
+
+def _will_sample(model: LanguageModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Do these arguments of `generate(inputs, generation_config, ...)` ask for sampling?"""
+    config = kwargs.get("generation_config")
+    if not config and len(args) > 1:
+        config = args[1]
+    if not config:
+        config = model.generation_config
+    by_default = config.do_sample or model.generation_config.do_sample
+    return bool(kwargs.get("do_sample", by_default))

@@ -1,50 +1,40 @@
 """What a parameter carries: its layout, and from that, every sum that its gradient still owes."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from .. import comm
 from ..comm import Axis, Mesh
-from ..transport.torch_internals import eager
 from .layout import Layout
 
-
-class Owner(Protocol):
-    """The record of the model that a parameter is part of."""
-
-    mesh: Mesh
-    owes_an_average: bool
-
-    def claim(self, parameter: Tensor) -> "Placement": ...
-
-    def gradient_arrived(self, parameter: Tensor) -> None: ...
+PLACEMENT = "_lablib_placement"  # the attribute in which a parameter carries it
 
 
 @dataclass(eq=False)
 class Placement:
-    """Ranks that hold copies of a block, but do different work with it, each find only a share of its gradient.
+    """Where a parameter's blocks are, and which ranks must combine their gradients.
 
-    who holds the copies    their work differs in    they                    when
-    `shares`                tokens or heads          add their shares        as each gradient is computed
-    `holders`               layers                   add their shares        at the end of a pipeline's step
-    `replicas`              rows of the batch        average their shares    at the end of a backward pass
+    Ranks that hold copies of one block, but do different work with it, each find only a part of its
+    gradient. That happens in three ways:
+
+    the ranks of      differ in            so they                when
+    `partial_over`    tokens or heads      sum the gradient       as soon as it is computed
+    `holders`         layers (a tie)       sum the gradient       at the end of a pipeline's step
+    `replicas`        rows of the batch    average the gradient   at the end of a backward pass
     """
 
     layout: Layout
-    shares: Axis | None = None
+    partial_over: Axis | None = None
     holders: Axis | None = None
-    tie: str = ""  # what all of `holders` call this weight
+    tie: str = ""  # the name that all of `holders` give this weight
     replicas: Axis | None = None
-    agreed: bool = False  # have the copies been made equal?
-    tie_agreed: bool = True  # and those on other stages?
-    under_fsdp: bool = False  # then torch looks after the replicas
-    owner: Owner | None = None
-    _hooks: set[str] = field(default_factory=set)
+    agreed: bool = False  # the copies on this stage have been made equal
+    tie_agreed: bool = True  # and so have those on other stages
+    under_fsdp: bool = False  # torch's FSDP averages the gradient, so we do not
+    owner: "Owner | None" = None
+    hooks: set[str] = field(default_factory=set)  # those of ours that the parameter has
 
     @property
     def is_split(self) -> bool:
@@ -52,68 +42,56 @@ class Placement:
 
     def copies_along(self, axis: Axis) -> Axis:
         """The part of `axis` whose ranks hold the same block. Different blocks have nothing to add up."""
-        return axis.mesh[tuple(dim for dim in axis.dims if dim not in self.layout.spec.axes)]
+        unsplit = tuple(dim for dim in axis.dims if dim not in self.layout.spec.axes)
+        return axis.mesh[unsplit]
 
-    def attach(self, parameter: Tensor) -> None:
-        """Put this on `parameter`, with the hooks that its sums need."""
-        vars(parameter)["_lablib_placement"] = self
-        if is_dtensor(parameter) or not (parameter.is_floating_point() or parameter.is_complex()):
-            return
-        wanted = set()
-        if self.shares or self._replicas_with_other_blocks() > 1:
-            wanted.add("finish")
-        if self.replicas:
-            wanted.add("announce")
-        new = wanted - self._hooks
-        if not new or parameter.is_inference():
-            return
-        trained = parameter.requires_grad
-        parameter.requires_grad_()  # a frozen weight takes no hook, but may be thawed later
-        if "finish" in new:
-            parameter.register_hook(_finisher(weakref.ref(self)))
-        if "announce" in new:
-            parameter.register_post_accumulate_grad_hook(_announce)
-        parameter.requires_grad_(trained)
-        self._hooks |= new
+    def blocks_among_replicas(self) -> int:
+        """How many different blocks the replicas hold. It is 1 unless the weight itself is split over "dp"."""
+        if self.replicas is None:
+            return 1
+        return self.replicas.size // self.copies_along(self.replicas).size
 
-    def finish(self, grad: Tensor) -> Tensor:
-        if self.shares:
-            grad = comm.all_reduce(grad, self.copies_along(self.shares))
+    def finish_gradient(self, grad: Tensor) -> Tensor:
+        """What is done to each gradient as soon as the backward pass has computed it."""
+        if self.partial_over:
+            grad = comm.all_reduce(grad, self.copies_along(self.partial_over))
         # A block that all replicas use has received the sum of their gradients, and should have the mean.
-        replicas = self._replicas_with_other_blocks()
-        return grad / replicas if replicas > 1 else grad
-
-    def _replicas_with_other_blocks(self) -> int:
-        return self.replicas.size // self.copies_along(self.replicas).size if self.replicas else 1
+        blocks = self.blocks_among_replicas()
+        if blocks > 1:
+            grad = grad / blocks
+        return grad
 
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to another tensor, which has no hooks and is in no model yet."""
-        return vars(self) | {"owner": None, "_hooks": set()}
+        return vars(self) | {"owner": None, "hooks": set()}
 
 
-# The garbage collector cannot see all that torch's hooks hold, so these must not hold the model.
-def _finisher(placement: weakref.ref[Placement]) -> Callable[[Tensor], Tensor]:
-    @torch.utils.hooks.unserializable_hook
-    def finish(grad: Tensor) -> Tensor:
-        alive = placement()
-        return alive.finish(grad) if alive else grad
+class Owner(Protocol):
+    """What a parameter needs from the record of its model. `layers.record.Record` is the one that exists."""
 
-    return finish
+    mesh: Mesh
+    owes_an_average: bool
+
+    def claim(self, parameter: Tensor) -> Placement: ...
+
+    def gradient_arrived(self, parameter: Tensor) -> None: ...
 
 
-@eager
-def _announce(parameter: Tensor) -> None:
+def layout_of(parameter: Tensor) -> Layout:
+    """How a parameter is spread over its mesh. One that was never sharded is whole, on a mesh of one."""
     placement = placement_of(parameter)
-    if placement is None or placement.owner is None:
-        raise ValueError(
-            "this is a copy of a part of a data-parallel model, so nothing averages its gradients. "
-            "Copy the whole model, or call parallelize(part, mesh)."
-        )
-    placement.owner.gradient_arrived(parameter)
+    if placement is None:
+        return whole_layout(parameter, Mesh())
+    return placement.layout.to(parameter.dtype)
+
+
+def whole_layout(tensor: Tensor, mesh: Mesh) -> Layout:
+    """The layout in which every rank of `mesh` holds all of `tensor`."""
+    return Layout(mesh, "R" * tensor.ndim, tensor.shape, dtype=tensor.dtype)
 
 
 def placement_of(tensor: Tensor) -> Placement | None:
-    return getattr(tensor, "_lablib_placement", None)
+    return getattr(tensor, PLACEMENT, None)
 
 
 def is_split(tensor: Tensor) -> bool:
@@ -123,13 +101,3 @@ def is_split(tensor: Tensor) -> bool:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing the class takes a second
-
-
-def layout_of(parameter: Tensor) -> Layout:
-    """How a parameter is spread over its mesh. One that was never sharded is whole, on a mesh of one."""
-    placement = placement_of(parameter)
-    return placement.layout.to(parameter.dtype) if placement else whole_layout(parameter, Mesh())
-
-
-def whole_layout(tensor: Tensor, mesh: Mesh) -> Layout:
-    return Layout(mesh, "R" * tensor.ndim, tensor.shape, dtype=tensor.dtype)

@@ -9,7 +9,7 @@ from ...comm import Axis
 from ...sharding.agreement import agree, differing
 from ...sharding.machinery.parameters import place
 from ...sharding.placement import Placement, is_dtensor, is_split, layout_of, placement_of, whole_layout
-from ..base import ParallelModule
+from .modules import ParallelModule
 
 _BY_HAND = "If it is this rank's block of a larger weight, make it with shard_parameter(whole, layout)"
 
@@ -51,13 +51,14 @@ def agree_on_copies(modules: Mapping[str, nn.Module], ranks: Axis) -> None:
 
 
 def refuse_unequal_copies(weights: Mapping[str, Tensor], ranks: Axis) -> None:
-    """For weights that were used before they could be made equal."""
+    """Raise if a weight that was used before its copies could be made equal has other values on other ranks."""
     new = {weight: name for name, weight in weights.items() if _can_agree(weight)}
     for holders, named in by_holders(new, ranks).items():
-        for name in differing(named, holders):
+        unequal = differing(named, holders)
+        if unequal:
             raise ValueError(
-                f"{name} joined the model after it was sharded, and has other values on other ranks. Call the "
-                "model itself, which makes them equal, or give all ranks one seed before you make the layer."
+                f"{unequal[0]} joined the model after it was sharded, and has other values on other ranks. Call "
+                "the model itself, which makes them equal, or give all ranks one seed before you make the layer."
             )
     for placement in filter(None, map(placement_of, new)):
         placement.agreed = True
@@ -69,9 +70,11 @@ def warn_of_adapters(new_modules: Mapping[str, nn.Module]) -> None:
         layers = [part for part in module.modules() if isinstance(part, ParallelModule)]
         if len(layers) != 1 or isinstance(module, nn.Sequential) or layers[0] not in module.children():
             continue
-        added = set(module.parameters()) - set(layers[0].parameters())
-        meets_blocks = layers[0].axis.size > 1 and not all(layers[0]._whole_ends(vars(layers[0])))
-        if added and meets_blocks and not is_new(layers[0]) and not any(map(is_split, added)):
+        layer = layers[0]
+        added = set(module.parameters()) - set(layer.parameters())
+        ends = layer._ends(vars(layer))
+        meets_blocks = layer.axis.size > 1 and not (ends.whole_input and ends.whole_output)
+        if added and meets_blocks and not is_new(layer) and not any(map(is_split, added)):
             warnings.warn(
                 f"{prefix[:-1]} adds whole weights around a split layer. An adapter must be split as that layer "
                 "is: add it before parallelize, with rules of its own, and check it with verify.",
@@ -88,10 +91,12 @@ def _can_agree(weight: Tensor) -> bool:
 
 
 def by_holders(names: Mapping[Tensor, str], ranks: Axis) -> dict[Axis, dict[str, Tensor]]:
+    """Group tensors by the part of `ranks` that holds copies of them."""
     groups: dict[Axis, dict[str, Tensor]] = {}
     for tensor, name in names.items():
         placement = placement_of(tensor)
-        groups.setdefault(placement.copies_along(ranks) if placement else ranks, {})[name] = tensor
+        holders = placement.copies_along(ranks) if placement else ranks
+        groups.setdefault(holders, {})[name] = tensor
     return groups
 
 
@@ -100,12 +105,10 @@ def _look_for_blocks(modules: Mapping[str, nn.Module], weights: Mapping[Tensor, 
     if axis.size == 1 or not weights:
         return
     block_sizes = _telltale_sizes(modules)
-    users_own = {
-        parameter
-        for module in modules.values()
-        if isinstance(module, nn.ParameterList | nn.ParameterDict) or not _is_stock_layer(module)
-        for parameter in module.parameters(recurse=False)
-    }
+    users_own: set[Tensor] = set()
+    for module in modules.values():
+        if isinstance(module, nn.ParameterList | nn.ParameterDict) or not _is_stock_layer(module):
+            users_own.update(module.parameters(recurse=False))
     suspects = {
         name: weight
         for weight, name in weights.items()

@@ -24,7 +24,7 @@ _MEANS_OVER_NUMBERS = {
 
 @dataclass(eq=False)
 class Deal:
-    """One batch, dealt out. All that is made from a replica's labels shares it."""
+    """What is known of one batch that was split among replicas. All that is made from its labels shares this."""
 
     replicas: int
     uneven: bool  # do the replicas have different numbers of targets?
@@ -37,12 +37,12 @@ lost_track_of: deque[Deal] = deque(maxlen=16)
 
 
 class Labels(Tensor):
-    """They follow a model's shifts and reshapes, up to the loss that takes a mean over them."""
+    """A replica's labels. They stay `Labels` through a model's shifts and reshapes, up to a mean loss over them."""
 
     deal: Deal
     whole: Tensor
     _rows_first: bool  # no reshape has mixed the rows with the tokens yet
-    _as_dealt: Tensor
+    _as_dealt: Tensor  # a copy, to notice changes in place
 
     @staticmethod
     def of(own: Tensor, whole: Tensor, deal: Deal, rows_first: bool = True) -> "Labels":
@@ -67,13 +67,18 @@ class Labels(Tensor):
     @classmethod
     @eager
     def __torch_function__(
-        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if func in _MEANS_OVER_TARGETS | _MEANS_OVER_NUMBERS:
             call = inspect.signature(func).bind(*args, **kwargs)
             call.apply_defaults()
-            target, reduction = call.arguments["target"], call.arguments["reduction"]
+            target = call.arguments["target"]
+            reduction = call.arguments["reduction"]
             if isinstance(target, Labels) and reduction == "mean":
                 return _share_of_the_mean(func, call.arguments)
             if isinstance(target, Labels) and reduction == "sum":
@@ -91,8 +96,9 @@ class Labels(Tensor):
         return result
 
     def _follow(
-        self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: Any, result: Tensor
+        self, func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
     ) -> Tensor:
+        """`result` as `Labels`, if we can tell what `func` makes of the whole batch's. Otherwise as it is."""
         name = func.__name__
         if name in _COPIES or name in _RESHAPES:
             whole = self.whole
@@ -116,6 +122,7 @@ def _keeps_the_rows(name: str, args: Sequence[Any], ndim: int) -> bool:
 
 
 def _share_of_the_mean(loss: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
+    """This replica's sum of the losses, divided so that the mean over replicas is the whole batch's mean."""
     labels = arguments["target"]
     if loss in _MEANS_OVER_NUMBERS:
         count = labels.fair_count(None)
@@ -131,4 +138,6 @@ def _share_of_the_mean(loss: Callable[..., Tensor], arguments: dict[str, Any]) -
 @eager
 def count_targets(target: Tensor, ignore_index: int) -> Tensor:
     """What a mean over `target` divides by."""
-    return target.fair_count(ignore_index) if isinstance(target, Labels) else (target != ignore_index).sum()
+    if isinstance(target, Labels):
+        return target.fair_count(ignore_index)
+    return (target != ignore_index).sum()

@@ -77,7 +77,8 @@ class Reading:
         own, *parameters = (argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args))
         names = {own: owner}
         for position, parameter in enumerate(parameters):
-            names[parameter] = given.get(position, given.get(parameter, given.get("*", Value())))
+            by_name = given.get(parameter, given.get("*", Value()))
+            names[parameter] = given.get(position, by_name)
         self._depth += 1
         frame = _Frame(self, names, functools.partial(self.call_method, owner, name, skip=skip + 1))
         frame.run(tree.body)
@@ -137,7 +138,8 @@ class _Frame:
             return
         before = dict(self.names)
         self.run(body)
-        taken, self.names = self.names, before
+        taken = self.names
+        self.names = before
         self.run(orelse)
         for name, value in taken.items():
             other = self.names.get(name, value)
@@ -221,7 +223,8 @@ class _Frame:
             self.reading.scale_by(right, left)
         if isinstance(operator, ast.Div | ast.Pow) or (isinstance(operator, ast.FloorDiv) and right.numbers):
             # A scale, or the size of one head: these are the same for a block.
-            left, right = (replace(side, numbers=frozenset()) for side in (left, right))
+            left = replace(left, numbers=frozenset())
+            right = replace(right, numbers=frozenset())
         return self.operation("", [left, right])
 
     def operation(self, name: str, operands: Sequence[Value]) -> Value:

@@ -11,10 +11,12 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from ...layers.linear import is_transposed
+from ...layers.machinery.modules import out_dim
 from ...sharding.layout import Layout, part_lengths
+from ...sharding.placement import placement_of
 from ...transport.torch_internals import has_gradient_hook
-from ..rules import Attention, Column, Row, Rule, count_of
+from ..rules import Attention, Column, Row, Rule
+from .arguments import count_of
 from .dataflow import Reading, Value
 
 _RESHAPES = {
@@ -36,10 +38,12 @@ FAST_PATHS = (nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
 def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[str, Layout]) -> list[str]:
     """Raise if a parent's code would go wrong. Returns the names of the whole weights whose gradients owe a sum."""
     split = {name for name, layout in layouts.items() if layout.spec.axes}
-    parents = {name.rsplit(".", up)[0] for name in split for up in range(2, name.count(".") + 1)}
+    parents: set[str] = set()
+    for name in split:
+        parents.update(_modules_above(name))
     owing: set[str] = set()
     unreadable: set[str] = set()
-    for name in sorted(parents | {""}) if split else ():
+    for name in sorted(parents):
         parent = model.get_submodule(name)
         own_rule = name in rules and not isinstance(rules[name], Attention)
         if own_rule or type(parent).forward in (*FAST_PATHS, nn.Module.forward):
@@ -60,7 +64,15 @@ def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[s
     return sorted(owing)
 
 
+def _modules_above(weight: str) -> list[str]:
+    """The names of the modules around a weight's layer. For "a.b.c.weight", those are "", "a" and "a.b"."""
+    path = weight.split(".")[:-2]
+    return [".".join(path[:depth]) for depth in range(len(path) + 1)]
+
+
 class _Parent(Reading):
+    """A reading of one module's forward method, in which the outputs of column layers are blocks."""
+
     def __init__(self, model: nn.Module, name: str, rules: Mapping[str, Rule], split: set[str]) -> None:
         super().__init__()
         self.model = model
@@ -89,10 +101,12 @@ class _Parent(Reading):
         return Value(from_the_input=True) if gathers else Value(columns=frozenset(layers))
 
     def operate(self, name: str, operands: Sequence[Value]) -> None:
-        for weight in sorted(self.split.intersection(w for operand in operands for w in operand.weights)):
+        weights = frozenset().union(*(operand.weights for operand in operands))
+        blocks = weights & self.split
+        if blocks:
             raise ValueError(
-                f"{self.who} uses {weight} itself, and would find only this rank's block of it. Have it call "
-                "the layer, or leave that layer out of the policy."
+                f"{self.who} uses {min(blocks)} itself, and would find only this rank's block of it. Have it "
+                "call the layer, or leave that layer out of the policy."
             )
         columns = frozenset().union(*(operand.columns for operand in operands))
         if not columns:
@@ -110,7 +124,9 @@ class _Parent(Reading):
 
     def scale_by(self, number: Value, divided: Value | None = None) -> None:
         by_a_whole_number = divided is None or any(not self._shrinks(path) for path, _ in divided.numbers)
-        for path, _ in sorted(number.numbers) if by_a_whole_number else ():
+        if not by_a_whole_number:
+            return
+        for path, _ in sorted(number.numbers):
             if self._shrinks(path):
                 raise ValueError(
                     f"{self.who} works out a scale, or the size of a head, from {path}, which the policy shrinks. "
@@ -132,14 +148,15 @@ class _Parent(Reading):
             f"its share of that: {way_out}."
         )
 
-    def _sizes(self, columns: frozenset[str]) -> tuple[set[int], set[int]]:
+    def _sizes(self, columns: frozenset[str]) -> tuple[set[int], set[int | None]]:
         """The whole widths of those layers and of their fused parts, and their numbers of heads."""
         widths: set[int] = set()
-        heads: set[int] = set()
+        heads: set[int | None] = set()
         for name in columns:
-            layer, rule = self.model.get_submodule(name), self.rules[name]
+            layer = self.model.get_submodule(name)
+            rule = self.rules[name]
             assert isinstance(rule, Column)
-            width = layer.get_parameter("weight").shape[1 if is_transposed(layer) else 0]
+            width = layer.get_parameter("weight").shape[out_dim(layer)]
             widths |= {width, *part_lengths(width, rule.parts)}
             if rule.heads is not None:
                 heads.add(count_of(rule.heads, getattr(self.model, "config", None)))
@@ -167,4 +184,4 @@ class _Parent(Reading):
 
 
 def _sums_by_hand(weight: Tensor) -> bool:
-    return has_gradient_hook(weight) and "_lablib_placement" not in vars(weight)
+    return has_gradient_hook(weight) and placement_of(weight) is None

@@ -21,9 +21,10 @@ _NEED_WHOLE_MATRICES = {"Muon", "Adafactor"}
 
 
 def guard_torchs_tools() -> None:
+    """Put a check in front of every optimiser's step, torch's clipping, DDP, and torch's GradScaler."""
     register_optimizer_step_pre_hook(_before_a_step)
     wrap_inner_clip(functools.partial(_guard_clipping, stacklevel=4))
-    torch.nn.utils.clip_grads_with_norm_ = _guard_clipping(torch.nn.utils.clip_grads_with_norm_, 2)
+    torch.nn.utils.clip_grads_with_norm_ = _guard_clipping(torch.nn.utils.clip_grads_with_norm_, stacklevel=2)
     nn.modules.module.register_module_module_registration_hook(_guard_ddp)
     wrap_unscale(_guard_scaling)
 
@@ -48,6 +49,7 @@ def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
             "Step after a whole backward pass, outside no_sync.",
             stacklevel=3,
         )
+    # The slower checks run again only if a parameter has been replaced, frozen or unfrozen.
     known = [placements, [parameter.requires_grad for parameter in parameters]]
     if vars(optimizer).get("_lablib_checked") != known:
         _check_optimizer(optimizer, parameters)
@@ -56,12 +58,16 @@ def _before_a_step(optimizer: optim.Optimizer, *_: object) -> None:
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """A subclass that leaves the gradients to its parent is as its parent."""
+    """Does it update each number on its own? A subclass that leaves the gradients to its parent does if that does."""
     for cls in type(optimizer).__mro__:
-        if "step" in vars(cls):
-            names = inspect.unwrap(vars(cls)["step"]).__code__.co_names
-            if cls in _ELEMENTWISE or "super" not in names or "grad" in names:
-                return cls in _ELEMENTWISE
+        if "step" not in vars(cls):
+            continue
+        if cls in _ELEMENTWISE:
+            return True
+        names = inspect.unwrap(vars(cls)["step"]).__code__.co_names
+        leaves_it_to_its_parent = "super" in names and "grad" not in names
+        if not leaves_it_to_its_parent:
+            return False
     return False
 
 
@@ -95,7 +101,7 @@ def _check_optimizer(optimizer: optim.Optimizer, parameters: list[Tensor]) -> No
 
 
 def shard_old_state(optimizer: optim.Optimizer) -> None:
-    """An optimiser that is older than the split has moments of the whole shape."""
+    """An optimiser that took steps before the split has moments of the whole shape. Keep this rank's blocks."""
     for parameter in filter(is_split, parameters_of(optimizer)):
         layout = layout_of(parameter)
         state = optimizer.state.get(parameter, {})

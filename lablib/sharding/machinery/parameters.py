@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...comm import Axis
 from ...transport.torch_internals import PARAMETERS, parameter_dict
 from ..layout import Layout
-from ..placement import Owner, Placement, is_dtensor, is_split, placement_of, whole_layout
+from ..placement import PLACEMENT, Owner, Placement, is_dtensor, is_split, placement_of, whole_layout
+from .gradient_hooks import add_gradient_hooks
 from .guards import check_replicas, guard_torchs_tools
 
 
@@ -32,8 +33,10 @@ def shard_parameter(whole: Tensor, layout: Layout) -> nn.Parameter:
 
 
 def place(parameter: Tensor, placement: Placement) -> None:
+    """Put `placement` on `parameter`, with the hooks that its sums need."""
     _watch_torch()
-    placement.attach(parameter)
+    vars(parameter)[PLACEMENT] = placement
+    add_gradient_hooks(parameter, placement)
 
 
 def set_data(parameter: Tensor, data: Tensor) -> None:
@@ -41,7 +44,8 @@ def set_data(parameter: Tensor, data: Tensor) -> None:
     placement = placement_of(parameter)
     if parameter.is_meta == data.is_meta:
         # A graph that is still alive remembers the old shape, until the dtype changes.
-        parameter.data = data.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
+        another_dtype = torch.float if data.dtype == torch.half else torch.half
+        parameter.data = data.new_empty(0, dtype=another_dtype)
         parameter.data = data
         return
     filled = nn.Parameter(data, parameter.requires_grad)
@@ -75,6 +79,7 @@ class ParameterTable(dict[str, nn.Parameter | None]):
         return ParameterTable, (dict(self), present, self.fixed)
 
     def present(self) -> dict[str, nn.Parameter]:
+        """The entries that are real parameters: not None, and not waiting for a lazy layer's first call."""
         return {
             name: parameter
             for name, parameter in self.items()
@@ -104,16 +109,19 @@ class ParameterTable(dict[str, nn.Parameter | None]):
         super().__delitem__(name)
 
     def _check(self, name: str, parameter: nn.Parameter) -> None:
+        """Raise if `parameter` cannot take the place of the one that has this name."""
         old = self.placements.get(name)
         new = placement_of(parameter)
         if old is None:
             return
         if is_dtensor(parameter):
-            check_replicas(old, parameter.device_mesh.mesh.flatten().tolist(), "fully_shard")  # type: ignore[attr-defined]
+            ranks = parameter.device_mesh.mesh.flatten().tolist()  # type: ignore[attr-defined]
+            check_replicas(old, ranks, "fully_shard")
         if new is None:
             fits = not old.is_split or parameter.shape == old.layout.local_shape()
         elif self.fixed or (self.owner and new.owner):
-            fits = not (old.is_split or new.is_split) or _same_blocks(old.layout, new.layout)
+            both_whole = not old.is_split and not new.is_split
+            fits = both_whole or _same_blocks(old.layout, new.layout)
         else:
             fits = True
         if not fits:
@@ -123,6 +131,7 @@ class ParameterTable(dict[str, nn.Parameter | None]):
             )
 
     def _note(self, name: str, parameter: nn.Parameter) -> None:
+        """Remember the parameter's placement. If it has none, it gets that of the one that it replaces."""
         placement = placement_of(parameter)
         if placement is None and name in self.placements:
             placement = _successor(self.placements[name], parameter)
@@ -135,6 +144,7 @@ class ParameterTable(dict[str, nn.Parameter | None]):
 
 
 def table_of(module: nn.Module) -> ParameterTable:
+    """The module's table. The first call puts one in place of torch's plain dict."""
     table = parameter_dict(module)
     if not isinstance(table, ParameterTable):
         table = ParameterTable(table, {}, fixed=False)
@@ -143,13 +153,13 @@ def table_of(module: nn.Module) -> ParameterTable:
 
 
 def owes_a_sum(module: nn.Module, name: str, axis: Axis) -> None:
-    """Each rank of `axis` does a share of the work with this parameter, and so finds a share of its gradient."""
+    """Have this parameter's gradient summed over `axis`, whose ranks each do only some of the work with it."""
     table = table_of(module)
     table.refresh()
     parameter = table.present()[name]
     placement = placement_of(parameter) or Placement(whole_layout(parameter, axis.mesh))
-    if placement.shares is None and axis.size > 1 and placement.copies_along(axis).size > 1:
-        placement.shares = axis
+    if placement.partial_over is None and axis.size > 1 and placement.copies_along(axis).size > 1:
+        placement.partial_over = axis
         place(parameter, placement)
         table.refresh()
 

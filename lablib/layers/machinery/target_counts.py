@@ -1,0 +1,93 @@
+"""Notice replicas that take means over unequal numbers of targets, with no message of its own."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import warn_of_unequal_means
+from .labels import IGNORED, Labels, lost_track_of
+
+_BITS = 24  # of a count
+
+
+class TargetCounts:
+    """Counts this replica's targets in each forward pass. The count then travels with the gradients."""
+
+    def __init__(self) -> None:
+        self._count: Tensor | None = None
+
+    def note(self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Count the targets of one call of `model`, unless its loss allows for the other replicas'."""
+        given = dict(zip(_argument_names(type(model).forward), args)) | dict(kwargs)
+        labels = given.get("labels")
+        if not isinstance(labels, Tensor):
+            return
+        num_items = given.get("num_items_in_batch")
+        if num_items is not None:
+            if isinstance(labels, Labels):
+                _warn_if_it_counts_the_whole_batch(num_items, labels, model)
+                labels.deal.settled = True
+            return
+        if isinstance(labels, Labels) and labels.deal.settled:
+            return
+        count = _count_targets(labels.as_subclass(Tensor), model)
+        self._count = count if self._count is None else self._count + count
+
+    @contextmanager
+    def compared(self, parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Yields made-up parameters, one or none, whose gradients the caller averages with the real ones.
+
+        Such a gradient has the bits of the count in one row, and their opposites in another. If all replicas
+        counted alike, one of the two averages is still zero for every bit. Bits survive any dtype.
+        """
+        unweighted = [batch for batch in lost_track_of if not batch.settled]
+        lost_track_of.clear()
+        if unweighted:
+            warn_of_unequal_means(
+                "Give shard_batch's labels to one of torch's mean losses, with no other steps."
+            )
+        count = self._count
+        self._count = None
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if count is None or not trained:
+            yield []
+            return
+
+        bits = (count >> torch.arange(_BITS, device=count.device)) & 1
+        counter = trained[-1].new_zeros(
+            2, _BITS, requires_grad=True
+        )  # of this dtype, it joins the last bucket
+        counter.grad = torch.stack([bits, 1 - bits]).to(counter)
+        yield [counter]
+        bits_that_differ = (counter.grad != 0).all(0)
+        if bits_that_differ.any():
+            warn_of_unequal_means(
+                "Deal the batch out with shard_batch(batch, mesh), and keep its labels whole."
+            )
+
+
+def _warn_if_it_counts_the_whole_batch(num_items: object, labels: Labels, model: nn.Module) -> None:
+    if num_items == _count_targets(labels.whole, model):
+        warnings.warn(
+            "num_items_in_batch counts the whole batch, and the replicas' gradients are averaged as well, so "
+            "they come out too small. Put it into the batch that you give to shard_batch.",
+            stacklevel=3,
+        )
+
+
+def _count_targets(labels: Tensor, model: nn.Module) -> Tensor:
+    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if hasattr(model, "generate") and not is_encoder_decoder:
+        labels = labels[..., 1:]  # a causal language model predicts every token but the first
+    return (labels != IGNORED).sum()
+
+
+@functools.lru_cache(maxsize=64)
+def _argument_names(forward: Callable[..., object]) -> list[str]:
+    """Those of a forward method, without `self`."""
+    return list(inspect.signature(forward).parameters)[1:]

@@ -1,0 +1,43 @@
+"""A model's own methods were written for a whole model. Mend those that can work on a part, and stop the rest."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from ...comm import Mesh
+from ...sharding.placement import is_split
+from ..heads import LanguageModel, adapt_generate, adapt_head
+
+
+def adapt_methods(model: nn.Module, mesh: Mesh, *, had_a_policy: bool, gather_logits: bool) -> None:
+    """The last step of splitting a model. It also marks the model, so that it is not split again."""
+    axis = mesh["tp"]
+    vars(model)["_sharded"] = True
+    if mesh["tp", "pp"].size > 1 and hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+    if had_a_policy and axis.size > 1:
+        _turn_off_fast_paths(model)
+    if had_a_policy and hasattr(model, "generate") and hasattr(model, "generation_config"):
+        adapt_generate(cast(LanguageModel, model), axis)
+    if not gather_logits:
+        adapt_head(cast(LanguageModel, model), axis)
+
+
+def _turn_off_fast_paths(model: nn.Module) -> None:
+    """In eval mode, torch's encoder layer reads its children's weights and calls none, unless it has a hook."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and any(map(is_split, module.parameters())):
+            module.register_forward_pre_hook(_refuse_nested_tensors)
+
+
+def _refuse_nested_tensors(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    if inputs and inputs[0].is_nested:
+        raise ValueError(
+            "split layers take no nested tensors: give TransformerEncoder enable_nested_tensor=False"
+        )
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "save_pretrained would write only this rank's part; call export_pretrained(folder, model) on every rank"
+    )
