@@ -263,3 +263,8 @@ def test_the_courses_policy_for_bert_on_real_weights(clusters):
             load_sharded(name, Mesh(tp=3), policy=policy, dtype=torch.float64)(ids).logits, expected
         )
     )
+
+
+def test_a_rule_prints_every_option_that_is_not_its_default():
+    assert repr(rules.Row(input_is_split=False)) == "Row(input_is_split=False)"
+    assert repr(rules.Row(input_is_split=True)) == "Row()"

@@ -11,6 +11,7 @@ from ..sharding.agreement import agree
 from ..sharding.layout import Layout, deal, part_lengths
 from ..sharding.spec import ShardingSpec
 from ..transport import world
+from ..transport.groups import check_axis
 from .machinery.checks import check_heads
 
 Parts = int | Sequence[int]  # fused projections: how many equal ones, or the width of each

@@ -42,7 +42,7 @@ class Rule:
         given = []
         for field in fields(self):
             value = getattr(self, field.name)
-            if value != field.default and value:
+            if value != field.default:
                 given.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(given)})"
 
