@@ -13,7 +13,7 @@ from .checkpoints.saving import load_checkpoint, save_checkpoint
 from .checkpoints.state import full_state_dict
 from .comm import Mesh, trace
 from .decoder.decoder import Decoder, Generation, Token
-from .decoder.options import PerRow
+from .decoder.machinery.options import PerRow
 from .layers.batches import shard_batch
 from .layers.clipping import GradScaler, clip_grad_norm_
 from .layers.dropout import ParallelDropout

@@ -9,10 +9,13 @@ from types import ModuleType
 
 # The old name: today's name.
 MOVED = {
+    "lablib.decoder.kernels.__file__": "lablib.kernels.__file__",  # lab 04 shows the source that lies beside it
     "lablib.decoder.kernels.choose_kernels": "lablib.kernels.choose_kernels",
     "lablib.decoder.kernels.twins.Kernels": "lablib.kernels.reference.Kernels",
     "lablib.decoder.kernels.twins.attention": "lablib.kernels.reference.attention",
     "lablib.decoder.kernels.twins.linear": "lablib.kernels.reference.linear",
+    "lablib.decoder.model.Step": "lablib.decoder.step.Step",
+    "lablib.decoder.options.Options": "lablib.decoder.request.Options",
     "lablib.decoder.roofline": "lablib.kernels.roofline",
     "lablib.policies.archive": "lablib.checkpoints.archive",
     "lablib.policies.engine._apply_policy": "lablib.policies.parallelize._apply_policy",

@@ -61,7 +61,7 @@ def test_a_split_model_under_the_interpreter(tmp_path, axis):
 )
 def test_compiles_for_a_gpu(compiler, capability, dtype):
     (kernels,) = compiler.run(triton_checks.compile_for, capability, dtype)
-    assert list(kernels) == ["top", "matvec", "matmul", "remember", "attend"]
+    assert list(kernels) == ["top", "matvec", "matmul", "write_cache", "attend"]
     for name, (shared_memory, ptx, cubin) in kernels.items():
         assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")
         assert shared_memory <= 99 * 1024  # the least that a block may have, from Ampere on
@@ -76,8 +76,8 @@ def test_the_odd_shapes_compile_too(compiler):
 
     def compile_the_checks():
         with triton_checks.only_compiling(90) as compiled, mock.patch.object(triton_checks, "assert_close"):
-            triton_checks.linear_equals_its_twin()
-            triton_checks.attention_equals_its_twin()
+            triton_checks.linear_equals_the_reference()
+            triton_checks.attention_equals_the_reference()
         return [len(kernel.asm["cubin"]) for kernel in compiled]
 
     (sizes,) = compiler.run(compile_the_checks)

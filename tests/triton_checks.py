@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins. Each check runs on ranks: on a GPU, or under Triton's interpreter."""
+"""The Triton kernels against their reference. Each check runs on ranks: on a GPU, or under Triton's interpreter."""
 
 import itertools
 import math
@@ -13,8 +13,7 @@ from helpers import randn, tiny_neox, token_ids
 from torch.testing import assert_close
 
 from lablib import Decoder, Mesh, device, world_size
-from lablib.kernels import choose_kernels
-from lablib.kernels import reference as twins
+from lablib.kernels import choose_kernels, reference
 from lablib.kernels.reference import Linear, Norm
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
@@ -28,7 +27,7 @@ def framed(values):
     return inner, lambda: int(frame.isnan().sum()) == frame.numel() - inner.numel()
 
 
-def linear_equals_its_twin():
+def linear_equals_the_reference():
     draw = random.Random(0)
     shapes = [(1, 7, 1100), (3, 13, 37), (4, 1, 1), (5, 67, 97), (33, 21, 131), (70, 65, 3)]
     cases = itertools.product(shapes, [*((f, torch.float32) for f in FLOATS), *zip(FLOATS, FLOATS[1:])])
@@ -45,7 +44,7 @@ def linear_equals_its_twin():
         residual = draw.choice([None, out, framed(randn(rows, outputs, seed=6))[0]])
         exact = Linear(w.shape, w.weight.double(), None if w.bias is None else w.bias.double())
         exact_norm = norm and Norm(norm.gain.double(), norm.shift.double(), norm.eps)
-        expected = twins.linear(x.double(), exact, exact_norm, activation, residual)
+        expected = reference.linear(x.double(), exact, exact_norm, activation, residual)
         ops.linear(x, w, out, norm=norm, activation=activation, residual=residual)()
         # Only the tiled path rounds its inputs, and only when 16 bits were asked for.
         tolerance = 2e-5 if dtype == torch.float32 or rows <= 4 else 8 * torch.finfo(dtype).eps
@@ -54,11 +53,11 @@ def linear_equals_its_twin():
 
 
 def attention_inputs(heads, d, rotary, dtype, spans):
-    """A cache with shuffled cells, and each row's tokens from the first to the last position of its span."""
+    """A cache with shuffled slots, and each row's tokens from the first to the last position of its span."""
     longest = max(span.stop for span in spans) + 1
-    cells = torch.randperm(len(spans) * longest, generator=torch.Generator().manual_seed(0))
-    keys, values = randn(2, heads, len(cells), d, seed=1).to(dtype)
-    table = cells.view(len(spans), longest).to(device(), torch.int32)
+    slots = torch.randperm(len(spans) * longest, generator=torch.Generator().manual_seed(0))
+    keys, values = randn(2, heads, len(slots), d, seed=1).to(dtype)
+    table = slots.view(len(spans), longest).to(device(), torch.int32)
     tokens = [(row, position) for row, span in enumerate(spans) for position in span]
     rows, positions = torch.tensor(list(zip(*tokens)), dtype=torch.int32, device=device())
     angles = randn(longest, rotary // 2, seed=2).float()
@@ -66,27 +65,27 @@ def attention_inputs(heads, d, rotary, dtype, spans):
     return [qkv, keys, values, table, rows, positions, torch.stack([angles.cos(), angles.sin()], 1)]
 
 
-def attention_equals_its_twin():
+def attention_equals_the_reference():
     spans = [range(3), range(63, 66), range(150, 151)]
     for sizes, dtype in zip([(2, 10, 4), (1, 80, 20), (3, 7, 0), (1, 16, 16)], [*FLOATS, torch.float32]):
         ours, theirs = (attention_inputs(*sizes, dtype, spans) for _ in range(2))
-        expected = twins.attention(*theirs)
+        expected = reference.attention(*theirs)
         out, untouched = framed(torch.zeros_like(expected))
         choose_kernels("triton", device(), dtype).attention(*ours, out)()
         assert_close(ours[1:3], theirs[1:3])
-        # A key may round the other way in 16 bits, so there the twin's queries meet our cache.
+        # A key may round the other way in 16 bits, so there the reference queries meet our cache.
         if dtype != torch.float32:
             expected = attend_to(*ours)
         assert_close(out, expected, atol=2e-5, rtol=2e-5)
         assert untouched()
 
 
-def attend_to(qkv, keys, values, table, rows, positions, turns):
+def attend_to(qkv, keys, values, table, rows, positions, rotary_table):
     queries = qkv.unflatten(1, (len(keys), 3, -1))[:, :, 0]
     mixed = []
     for q, row, position in zip(queries, rows, positions):
         k, v = (cached[:, table[row, : position + 1]].double() for cached in (keys, values))
-        q = twins.rotate(q[:, None], turns[position][None]).double()
+        q = reference.rotate(q[:, None], rotary_table[position][None]).double()
         mixed.append((torch.softmax(q @ k.mT / q.shape[-1] ** 0.5, -1) @ v).flatten())
     return torch.stack(mixed).float()
 
@@ -115,8 +114,8 @@ def top_equals_a_stable_sort():
 
 
 KERNELS = [
-    linear_equals_its_twin,
-    attention_equals_its_twin,
+    linear_equals_the_reference,
+    attention_equals_the_reference,
     a_bad_index_gives_nan_and_writes_nothing,
     top_equals_a_stable_sort,
 ]
@@ -130,13 +129,14 @@ def save_tiny(folder, parallel_residual):
 def a_model_equals_transformers(folder, axis, new, beams):
     from transformers import GPTNeoXForCausalLM
 
-    reference = GPTNeoXForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device())
+    theirs = GPTNeoXForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device())
     decoder = Decoder.from_pretrained(folder, Mesh(**{axis: world_size()}), kernels="triton")
     ids = token_ids(1, 5, vocabulary=29)
     with torch.no_grad():
-        assert_close(decoder.logits(ids), reference(ids).logits, atol=1e-4, rtol=1e-4)
+        assert_close(decoder.logits(ids), theirs(ids).logits, atol=1e-4, rtol=1e-4)
+        assert_close(decoder.reference_logits(ids), theirs(ids).logits, atol=1e-4, rtol=1e-4)
     options = {"max_new_tokens": new, "min_new_tokens": new, "num_beams": beams}
-    expected = reference.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
+    expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
     assert decoder.generate(ids, **options).tokens[0][0] == expected[0, 5:].tolist()
 
 

@@ -19,7 +19,7 @@ from tqdm import trange
 from ..decoder.checkpoint import Checkpoint
 from ..decoder.decoder import Decoder
 from ..decoder.hub import open_checkpoint
-from ..decoder.limits import check_length, context_of
+from ..decoder.machinery.limits import check_length, context_of
 from ..kernels import roofline
 from ..transport import world
 from . import peers

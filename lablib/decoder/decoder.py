@@ -1,28 +1,30 @@
 """`Decoder`: load a GPT-NeoX on a mesh, and generate."""
 
 import math
-import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .. import comm
 from ..comm import Mesh
-from ..kernels import choose_kernels
+from ..kernels import Kernels, choose_kernels
 from ..transport import world
 from . import loop
-from .cache import Cache, Need, cache_bytes, check_room, free_bytes, step_bytes
+from .beam_search import BeamSearch
+from .cache import Cache
 from .hub import open_checkpoint
-from .inputs import read_rectangle, takes_encoding_as_keywords
-from .limits import MOST_MICROBATCHES, check_rows
-from .model import Model, Step
-from .options import requests
-from .search import BeamSearch, Search
+from .machinery.inputs import Row, check_own_kernels, read_rectangle, takes_encoding_as_keywords
+from .machinery.limits import MOST_MICROBATCHES, check_microbatches, check_rows
+from .machinery.memory import cache_bytes, check_every_rank, free_bytes, step_bytes
+from .machinery.options import PerRow, requests
+from .model import Model
+from .request import Need
+from .results import Generation, Token, as_generation, as_tokens
+from .search import Search
+from .step import Step
 from .text import Tokenizer, tokenizer_for
 from .weights import Weights
 
@@ -30,41 +32,18 @@ Encoding = Mapping[str, object]  # a tokenizer's output: input_ids, and perhaps 
 Prompts = Iterable[str | Sequence[int] | Tensor | Encoding] | Tensor | Encoding
 
 
-@dataclass(frozen=True)
-class Generation:
-    """Each field is indexed [prompt][beam], best beam first."""
-
-    tokens: list[list[list[int]]]  # the new ids, with the end token or stop sequence
-    texts: list[list[str]] | None  # None if there is no tokenizer
-    log_probs: list[list[list[float]]] = field(repr=False)  # one per new token
-    scores: list[list[float]] = field(repr=False)  # their sum; with beams, over length ** length_penalty
-    finish_reasons: list[list[str]]  # "eos", "stop" or "length"
-    # With history=True, for each prompt and step: the tokens and summed log-probability of each beam then kept.
-    history: list[list[list[tuple[tuple[int, ...], float]]]] | None = field(default=None, repr=False)
-
-    @property
-    def lengths(self) -> list[list[int]]:
-        return [[len(beam) for beam in beams] for beams in self.tokens]
-
-
-class Token(NamedTuple):
-    """One step of a stream."""
-
-    row: int
-    id: int
-    text: str  # what it adds to the row's text: nothing, while a character is incomplete
-    log_prob: float
-    finish_reason: str | None
-
-
 class Decoder:
     """A GPT-NeoX, split over a mesh's "tp" and "pp" axes. Every rank makes the same calls and gets the same results."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer | None) -> None:
         """Use `from_pretrained`."""
-        self._model, self.tokenizer = model, tokenizer
-        self.config, self.mesh, self.share = model.config, model.mesh, model.share
-        self.kernels, self.nbytes = model.kernels.name, model.weights.nbytes
+        self._model = model
+        self.tokenizer = tokenizer
+        self.config = model.config
+        self.mesh = model.mesh
+        self.share = model.share
+        self.kernels = model.kernels.name
+        self.nbytes = model.weights.nbytes
 
     @classmethod
     def from_pretrained(
@@ -73,135 +52,144 @@ class Decoder:
         mesh: Mesh | None = None,
         *,
         dtype: torch.dtype | None = None,
-        kernels: str = "auto",
+        kernels: str | Kernels = "auto",
         quantize: str | None = None,
         tokenizer: str | Path | None = None,
     ) -> Self:
         """Load this rank's share of a hub model, a transformers folder or a FasterTransformer folder.
 
         dtype: float32 by default, whatever the files hold. float16 or bfloat16 narrows the weights and the cache.
-        kernels: "numba" on a CPU, "triton" on a GPU, or their plain twins, "torch". "auto" takes the fastest.
+        kernels: "numba" on a CPU, "triton" on a GPU, or the reference kernels, "torch". "auto" takes the fastest.
+            For kernels of your own, give an instance of `lablib.kernels.Kernels`.
         quantize: "int8" halves 16-bit weights, for the numba kernels.
         tokenizer: a name or folder, if not the checkpoint's own.
         """
-        if not isinstance(mesh := Mesh(tp=1) if mesh is None else mesh, Mesh):
+        if mesh is None:
+            mesh = Mesh(tp=1)
+        if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh is a Mesh, such as Mesh(pp=2, tp=2), or None; got {mesh!r}")
-        ops = choose_kernels(kernels, world.device(), dtype or torch.float32, quantize)
+        if isinstance(kernels, Kernels):
+            check_own_kernels(kernels, dtype, quantize)
+        else:
+            kernels = choose_kernels(kernels, world.device(), dtype or torch.float32, quantize)
         files = open_checkpoint(name_or_folder)
         share = files.config.share(mesh)
-        words = tokenizer_for(files.folder, tokenizer)
-        model = Model(files.config, mesh, share, ops, Weights(files, mesh, ops))
+        loaded_tokenizer = tokenizer_for(files.folder, tokenizer)
+        model = Model(files.config, mesh, share, kernels, Weights(files, mesh, kernels))
         # Building a step compiles its kernels: better now than in the middle of the first answer.
-        Step(model, Cache(model.config, share, [Need(1, 0)], ops.dtype, ops.device), 1)
-        return cls(model, words)
+        one_slot = Cache(model.config, share, [Need(prompt=1, new=0)], kernels.dtype, kernels.device)
+        Step(model, one_slot, tokens=1)
+        return cls(model, loaded_tokenizer)
 
     @takes_encoding_as_keywords
     def logits(self, ids: Tensor | Sequence[Sequence[int]] | Encoding) -> Tensor:
         """[batch, length, vocabulary] in float32, for ids of shape [batch, length]. Padding gets zeros."""
         rows = read_rectangle(ids, self.config)
-        model = self._model
-        pp = self.mesh["pp"]
+        needs = [Need(prompt=len(row.ids), new=0) for row in rows]
+        out = self._zero_logits(rows, needs)
         prompts = [row.ids for row in rows]
-        shape = len(rows), rows[0].width, self.config.vocabulary
-        cache = self._cache([Need(len(prompt), 0) for prompt in prompts], rows, 4 * math.prod(shape))
-        out = torch.zeros(shape, dtype=torch.float32, device=model.kernels.device)
-        chunks = loop.prefill(model, cache, prompts, cache.first_rows, all_logits=True)
-        for work, logits in loop.through_the_stages(model, deque(work for work, _ in chunks)):
-            if len(logits):
+        for work, logits in loop.all_logits(self._model, self._new_cache(needs), prompts):
+            if len(logits) > 0:  # only the last stage has any
                 columns = [rows[row].start + position for row, position in zip(work.rows, work.positions)]
                 out[list(work.rows), columns] = logits.float()
-        return comm.broadcast(out, pp, src=pp.size - 1) if pp.size > 1 else out
+        pp = self.mesh["pp"]
+        if pp.size > 1:
+            out = comm.broadcast(out, pp, src=pp.size - 1)
+        return out
+
+    @takes_encoding_as_keywords
+    def reference_logits(self, ids: Tensor | Sequence[Sequence[int]] | Encoding) -> Tensor:
+        """As `logits`, but by the model's equations in plain torch and float32. It is slow, and there to check by."""
+        rows = read_rectangle(ids, self.config)
+        out = self._zero_logits(rows, [Need(prompt=len(row.ids), new=0) for row in rows])
+        for i, row in enumerate(rows):
+            logits = self._model.forward(torch.tensor([row.ids], device=out.device))
+            out[i, row.start : row.start + len(row.ids)] = logits[0]
+        return out
 
     @takes_encoding_as_keywords
     def generate(
         self,
         prompts: Prompts,
-        max_new_tokens: Any = 32,
+        max_new_tokens: int | PerRow | None = 32,
         *,
         microbatches: int | None = None,
         history: bool = False,
-        **options: Any,
+        **options: object,
     ) -> Generation:
         """Continue each prompt. An option holds for the batch, or with `PerRow([...])` for each row.
 
         do_sample, temperature, top_k, top_p, seed: sampling, which any of the three filters turns on.
         num_beams, length_penalty, early_stopping, diversity_rate: beam search.
         repetition_penalty, min_new_tokens, eos_token_id, stop_sequences, bad_words_ids: with either, or greedy.
-        microbatches: how many groups of prompts take turns on the stages. By default, as many as pay.
+        microbatches: how many groups of prompts follow each other through the stages. By default, as many as pay.
         history: also record the beams of every step.
         """
         searches, growth = self._start(prompts, options | {"max_new_tokens": max_new_tokens}, microbatches)
-        steps: dict[Search, list[Any]] = {search: [] for search in searches}
-        for search in growth:
-            if history:
-                new = [b for b in search.live + search.finished if len(b.tokens) > len(steps[search])]
-                steps[search].append([(beam.tokens, beam.total) for beam in new])
-        beams, tokenizer = [search.finished for search in searches], self.tokenizer
-        return Generation(
-            tokens=[[list(beam.tokens) for beam in row] for row in beams],
-            texts=[[tokenizer.decode(beam.tokens) for beam in row] for row in beams] if tokenizer else None,
-            log_probs=[[list(beam.log_probs) for beam in row] for row in beams],
-            scores=[[search.score(beam) for beam in search.finished] for search in searches],
-            finish_reasons=[[beam.reason for beam in row] for row in beams],
-            history=list(steps.values()) if history else None,
-        )
+        return as_generation(searches, growth, self.tokenizer, history)
 
     @takes_encoding_as_keywords
     def stream(
-        self, prompts: Prompts, max_new_tokens: Any = 32, *, microbatches: int | None = None, **options: Any
+        self,
+        prompts: Prompts,
+        max_new_tokens: int | PerRow | None = 32,
+        *,
+        microbatches: int | None = None,
+        **options: object,
     ) -> Iterator[Token]:
         """As `generate`, but yields each token when it is chosen. All ranks must take the same number of them."""
         searches, growth = self._start(prompts, options | {"max_new_tokens": max_new_tokens}, microbatches)
         if any(isinstance(search, BeamSearch) for search in searches):
             raise ValueError("beam search cannot stream, because it changes its mind: use generate")
-
-        def tokens() -> Iterator[Token]:
-            rows, shown = {search: row for row, search in enumerate(searches)}, dict.fromkeys(searches, 0)
-            for search in growth:
-                (beam,) = search.live or search.finished
-                text = self.tokenizer.decode(beam.tokens) if self.tokenizer else ""
-                text = text if beam.reason else text.rstrip("\ufffd")
-                added, shown[search] = text[shown[search] :], len(text)
-                yield Token(rows[search], beam.tokens[-1], added, beam.log_probs[-1], beam.reason or None)
-
-        return tokens()
+        return as_tokens(searches, growth, self.tokenizer)
 
     def _start(
-        self, prompts: Prompts, options: dict[str, Any], microbatches: Any
+        self, prompts: Prompts, options: Mapping[str, object], microbatches: int | None
     ) -> tuple[list[Search], Iterator[Search]]:
-        if microbatches is not None and (type(microbatches) is not int or microbatches < 1):
-            raise ValueError(f"microbatches is a whole number from 1 up, or None; got {microbatches!r}")
+        """A search for each prompt, and the loop that grows them. The model runs only as that loop is iterated."""
+        check_microbatches(microbatches)
         asked = requests(prompts, options, self.config, self.tokenizer)
-        searches = [(BeamSearch if r.options.num_beams > 1 else Search)(r, self.tokenizer) for r in asked]
-        if not (going := [search for search in searches if not search.done]):
+        searches = []
+        for request in asked:
+            kind = BeamSearch if request.options.num_beams > 1 else Search
+            searches.append(kind(request, self.tokenizer))
+        unfinished = [search for search in searches if not search.done]
+        if not unfinished:
             return searches, iter(())
-        terms = [(request.prompt, request.options._replace(seed=0)) for request in asked], microbatches
-        cache = self._cache([search.need for search in going], terms)
-        # Each microbatch reads the weights again, so a split pays only once arithmetic takes longer than reading.
-        worthwhile = len(cache.table) // (128 if self._model.kernels.device.type == "cuda" else 8)
-        count = min(
-            microbatches or max(1, min(self.mesh["pp"].size, worthwhile)), len(going), MOST_MICROBATCHES
-        )
-        return searches, loop.generate(self._model, cache, going, count)
+        needs = [search.need for search in unfinished]
+        # Ranks may have drawn different seeds. That does no harm, because only the last rank samples.
+        without_seeds = [(request.prompt, request.options._replace(seed=0)) for request in asked]
+        self._check_call((without_seeds, microbatches), needs)
+        cache = self._new_cache(needs)
+        if microbatches is None:
+            microbatches = self._microbatches_that_pay(rows=len(cache.table))
+        microbatches = min(microbatches, len(unfinished), MOST_MICROBATCHES)
+        return searches, loop.generate(self._model, cache, unfinished, microbatches)
 
-    def _cache(self, needs: list[Need], terms: object, result_bytes: int = 0) -> Cache:
-        """Allocate a cache, once all ranks have shown that they were asked the same and have room for it."""
-        kernels, everyone = self._model.kernels, self.mesh["pp", "tp"]
-        needed = cache_bytes(self.config, self.share, needs, kernels.dtype)
-        needed += step_bytes(self.config, self.share, needs) + result_bytes
-        needed = min(needed, 2**62)
-        request = zlib.crc32(repr(terms).encode())
-        mine = torch.tensor([[request, needed, free_bytes(kernels.device)]], device=kernels.device)
-        asked, *room = comm.all_gather(mine, everyone, sizes=[1] * everyone.size).T.tolist()
-        if odd := [rank for rank, code in zip(everyone.ranks, asked) if code != asked[0]]:
-            raise ValueError(
-                f"{world.name_ranks(odd)} got other prompts or options than rank 0: give every rank the same"
-            )
-        for needed, free in zip(*room):
-            check_room(needed, free)
-        check_rows(needs)
+    def _microbatches_that_pay(self, rows: int) -> int:
+        """Each microbatch reads the weights again, which pays only if its arithmetic takes longer than that."""
+        enough_rows = 128 if self._model.kernels.device.type == "cuda" else 8
+        return max(1, min(self.mesh["pp"].size, rows // enough_rows))
+
+    def _new_cache(self, needs: list[Need]) -> Cache:
+        kernels = self._model.kernels
         return Cache(self.config, self.share, needs, kernels.dtype, kernels.device)
 
+    def _zero_logits(self, rows: list[Row], needs: list[Need]) -> Tensor:
+        """Room for the logits of `rows`, once the call has been checked."""
+        shape = (len(rows), rows[0].width, self.config.vocabulary)
+        self._check_call(rows, needs, result_bytes=4 * math.prod(shape))
+        return torch.zeros(shape, dtype=torch.float32, device=self._model.kernels.device)
+
+    def _check_call(self, arguments: object, needs: list[Need], result_bytes: int = 0) -> None:
+        """Raise on every rank, unless all were given the same arguments and have room for the cache and the result."""
+        kernels = self._model.kernels
+        needed = cache_bytes(self.config, self.share, needs, kernels.dtype)
+        needed += step_bytes(self.config, self.share, needs) + result_bytes
+        check_every_rank(self.mesh, kernels.device, arguments, needed, free_bytes(kernels.device))
+        check_rows(needs)
+
     def __repr__(self) -> str:
-        layers, heads, *_ = self.share
+        layers = self.share.layers
+        heads = self.share.heads
         return f"<Decoder: layers {layers[0]}-{layers[-1]} and heads {heads[0]}-{heads[-1]}, on {self.mesh}>"

@@ -1,120 +1,143 @@
-"""Prefill, then decode: batches of tokens go down the stages, and each choice comes back to every rank."""
+"""The decode loop. Prefill takes the prompts through the model, and then each decode step adds a token to every row."""
 
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import comm
 from ..sharding.layout import deal
 from .cache import Cache
-from .model import Model, Step
-from .search import Candidate, Search
+from .model import Model
+from .search import Chooser, Search
+from .step import Step
 
 CHUNK = 256  # tokens per prefill step: enough to keep the arithmetic busy, and it bounds the buffers
 
 
+@dataclass
+class Microbatch:
+    """Some searches that go through the stages together."""
+
+    searches: list[Search]
+    decode_step: Step | None = None
+
+
 class Work(NamedTuple):
+    """A step, and the tokens to run it on."""
+
     step: Step
     ids: Sequence[int]
     rows: Sequence[int]
     positions: Sequence[int]
     searches: Sequence[Search] = ()  # those that wait for its logits
-    microbatch: int = 0
+    then_decode: Microbatch | None = None  # the microbatch whose next decode step can follow it
 
 
 def generate(model: Model, cache: Cache, searches: Sequence[Search], microbatches: int) -> Iterator[Search]:
-    """Run every search to its end, and yield each one whenever it has grown."""
+    """Run every search to its end, and yield each one whenever it has grown by a token."""
     first_row = dict(zip(searches, cache.first_rows))
-    sizes = deal(len(searches), microbatches)
-    live = [list(searches[sum(sizes[:i]) :][:size]) for i, size in enumerate(sizes)]
-    steps: dict[int, Step] = {}
+    chooser = Chooser(model.mesh, model.kernels)
     queue: deque[Work] = deque()
-    for index, group in enumerate(live):
-        for work, ended in prefill(model, cache, [s.prompt for s in group], [first_row[s] for s in group]):
-            queue.append(work._replace(searches=[group[i] for i in ended], microbatch=index))
-    choose = _chooser(model)
+    for microbatch in _split(searches, microbatches):
+        queue.extend(prefill(model, cache, microbatch, first_row))
     for work, logits in through_the_stages(model, queue):
-        for search, candidates in zip(work.searches, choose(work.searches, logits)):
+        for search, candidates in zip(work.searches, chooser.choose(work.searches, logits)):
             parents = search.advance(candidates)
             if search.need.beams > 1 and not search.done:
                 cache.inherit(first_row[search], parents, search.length - 1)
             yield search
-        index = work.microbatch
-        if not work.searches or work.searches[-1] is not live[index][-1]:
-            continue  # more of its prompts are on their way
-        live[index] = [search for search in live[index] if not search.done]
-        fed = [
-            (beam.tokens[-1], first_row[s] + i, s.length - 1)
-            for s in live[index]
-            for i, beam in enumerate(s.live)
-        ]
-        if fed:  # decode: one token per beam, on the same buffers for as long as no row ends
-            if index not in steps or len(steps[index].x) != len(fed):
-                steps[index] = Step(model, cache, len(fed))
-            ids, rows, positions = zip(*fed)
-            queue.append(Work(steps[index], ids, rows, positions, live[index], index))
+        if work.then_decode is not None:
+            queue.extend(decode(model, cache, work.then_decode, first_row))
 
 
-def prefill(
-    model: Model, cache: Cache, prompts: Sequence[list[int]], rows: Sequence[int], all_logits: bool = False
-) -> Iterator[tuple[Work, list[int]]]:
-    """The prompts end to end, cut into chunks. With each chunk come the prompts that end in it."""
-    packed = [(token, rows[i], at, i) for i, prompt in enumerate(prompts) for at, token in enumerate(prompt)]
-    steps: dict[object, Step] = {}
-    for start in range(0, len(packed), CHUNK):
-        ids, their_rows, positions, owners = zip(*packed[start : start + CHUNK])
-        ends = tuple(j for j, owner in enumerate(owners) if positions[j] == len(prompts[owner]) - 1)
-        if (key := (len(ids), None if all_logits else ends)) not in steps:
-            steps[key] = Step(model, cache, *key)
-        yield Work(steps[key], ids, their_rows, positions), [owners[j] for j in ends]
+def prefill(model: Model, cache: Cache, microbatch: Microbatch, first_row: dict[Search, int]) -> list[Work]:
+    """The work that fills the cache with a microbatch's prompts, and gives the logits after each one's last token."""
+    prompts = {first_row[search]: search.prompt for search in microbatch.searches}
+    search_in_row = {first_row[search]: search for search in microbatch.searches}
+    steps: dict[tuple[int, tuple[int, ...]], Step] = {}
+    works = []
+    for ids, rows, positions in _chunks(prompts):
+        last_tokens = tuple(i for i, row in enumerate(rows) if positions[i] == len(prompts[row]) - 1)
+        shape = (len(ids), last_tokens)
+        if shape not in steps:  # chunks of the same shape share a step
+            steps[shape] = Step(model, cache, len(ids), wanted=last_tokens)
+        waiting = [search_in_row[rows[i]] for i in last_tokens]
+        works.append(Work(steps[shape], ids, rows, positions, waiting))
+    works[-1] = works[-1]._replace(then_decode=microbatch)
+    return works
+
+
+def decode(model: Model, cache: Cache, microbatch: Microbatch, first_row: dict[Search, int]) -> list[Work]:
+    """The work that feeds the model the newest token of each unfinished beam. There is none once all have ended."""
+    searches = [search for search in microbatch.searches if not search.done]
+    microbatch.searches = searches
+    tokens = []
+    for search in searches:
+        for row, beam in enumerate(search.live, start=first_row[search]):
+            tokens.append((beam.tokens[-1], row, search.length - 1))
+    if not tokens:
+        return []
+    if microbatch.decode_step is None or len(microbatch.decode_step.x) != len(tokens):
+        microbatch.decode_step = Step(model, cache, len(tokens))  # it serves until the number of rows changes
+    ids, rows, positions = zip(*tokens)
+    return [Work(microbatch.decode_step, ids, rows, positions, searches, microbatch)]
 
 
 def through_the_stages(model: Model, queue: deque[Work]) -> Iterator[tuple[Work, Tensor]]:
-    """Feed `queue` to the first stage, and yield what leaves the last: there, with its logits.
+    """Feed `queue` to the first stage, and yield what leaves the last, with the logits if this rank has them.
 
-    At each tick all work moves one stage on. Every rank keeps the same picture of what is where,
-    so each knows whom to wait for, and all stop together.
+    At each tick all work moves one stage on. Every rank follows every stage's work, so it knows whom to wait for.
     """
-    tp, pp = model.mesh["tp"], model.mesh["pp"]
-    stage, sizes = pp.index, deal(model.config.vocabulary, tp.size)
-    at: list[Work | None] = [None] * pp.size
-    while queue or any(at[:-1]):
-        sent, at = at[stage], [queue.popleft() if queue else None, *at[:-1]]
-        if sent and stage < pp.size - 1:
-            comm.send(sent.step.x, pp, stage + 1)
-        if mine := at[stage]:
+    tp = model.mesh["tp"]
+    pp = model.mesh["pp"]
+    stage = pp.index
+    vocabulary_sizes = deal(model.config.vocabulary, tp.size)
+    at_stage: list[Work | None] = [None] * pp.size
+    while queue or any(at_stage[:-1]):
+        previous = at_stage[stage]
+        if previous is not None and stage < pp.size - 1:
+            comm.send(previous.step.x, pp, stage + 1)
+        entering = queue.popleft() if queue else None
+        at_stage = [entering, *at_stage[:-1]]
+        work = at_stage[stage]
+        if work is not None:
             if stage > 0:
-                mine.step.x.copy_(comm.recv(mine.step.x, pp, stage - 1))
-            mine.step(mine.ids, mine.rows, mine.positions)
-        if done := at[-1]:
-            logits = done.step.logits
-            if tp.size > 1 and len(logits):
-                logits = comm.all_gather(logits, tp, dim=1, sizes=sizes)
-            yield done, logits
+                work.step.x.copy_(comm.recv(work.step.x, pp, stage - 1))
+            work.step(work.ids, work.rows, work.positions)
+        leaving = at_stage[-1]
+        if leaving is not None:
+            logits = leaving.step.logits
+            if tp.size > 1 and len(logits) > 0:
+                logits = comm.all_gather(logits, tp, dim=1, sizes=vocabulary_sizes)
+            yield leaving, logits
 
 
-def _chooser(model: Model) -> Callable[[Sequence[Search], Tensor], list[list[Candidate]]]:
-    """The last rank proposes and tells the others, so that ranks cannot disagree."""
-    everyone = model.mesh["pp", "tp"]
-    index, last = everyone.index, everyone.size - 1
+def all_logits(model: Model, cache: Cache, prompts: Sequence[list[int]]) -> Iterator[tuple[Work, Tensor]]:
+    """A prefill that gives the logits after every token, chunk by chunk. Prompt i is row i."""
+    steps: dict[int, Step] = {}
+    queue: deque[Work] = deque()
+    for ids, rows, positions in _chunks(dict(enumerate(prompts))):
+        if len(ids) not in steps:
+            steps[len(ids)] = Step(model, cache, len(ids))
+        queue.append(Work(steps[len(ids)], ids, rows, positions))
+    return through_the_stages(model, queue)
 
-    def choose(searches: Sequence[Search], logits: Tensor) -> list[list[Candidate]]:
-        if index == last:
-            rows = iter(logits.float().unbind())
-            proposed = [
-                search.propose([next(rows) for _ in search.live], model.kernels) for search in searches
-            ]
-        else:
-            proposed = [[(0, 0, 0.0, 0.0)] * search.candidates for search in searches]
-        if last == 0 or not searches:
-            return proposed
-        table = torch.tensor([*itertools.chain(*proposed)], dtype=torch.float64, device=model.kernels.device)
-        told = comm.broadcast(table, everyone, src=last).tolist()
-        offers = ((int(parent), int(token), log_prob, merit) for parent, token, log_prob, merit in told)
-        return [[next(offers) for _ in own] for own in proposed]
 
-    return choose
+def _chunks(prompts: dict[int, list[int]]) -> Iterator[tuple[Sequence[int], Sequence[int], Sequence[int]]]:
+    """Lay the rows' prompts end to end and cut them into chunks. Yield each chunk's ids, rows and positions."""
+    tokens = []
+    for row, prompt in prompts.items():
+        tokens += [(token, row, position) for position, token in enumerate(prompt)]
+    for start in range(0, len(tokens), CHUNK):
+        ids, rows, positions = zip(*tokens[start : start + CHUNK])
+        yield ids, rows, positions
+
+
+def _split(searches: Sequence[Search], count: int) -> Iterator[Microbatch]:
+    start = 0
+    for size in deal(len(searches), count):
+        yield Microbatch(list(searches[start : start + size]))
+        start += size

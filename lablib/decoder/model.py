@@ -1,101 +1,106 @@
-"""GPT-NeoX, as the list of kernel launches that takes some tokens through this rank's part of it."""
+"""GPT-NeoX's equations in plain torch, on this rank's share of the weights.
 
-from collections.abc import Iterator, Sequence
+This forward has no cache and fuses nothing. `step.py` computes the same thing fast, and is tested against it.
+"""
+
 from dataclasses import dataclass
-from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import comm
 from ..comm import Mesh
-from ..kernels.reference import Kernels, Launch
-from .cache import Cache
+from ..kernels.reference import ACTIVATIONS, Kernels, Linear, Norm, make_rotary_table, rotate
+from ..sharding.layout import deal
 from .config import Config, Share
 from .weights import Layer, Weights
 
 
 @dataclass(frozen=True)
 class Model:
+    """One rank's part of a GPT-NeoX: its stage's layers and, of each, its heads and its MLP features."""
+
     config: Config
     mesh: Mesh
     share: Share
     kernels: Kernels
     weights: Weights
 
+    def forward(self, ids: Tensor) -> Tensor:
+        """From [batch, length] ids to [batch, length, vocabulary] logits, which every rank gets."""
+        pp = self.mesh["pp"]
+        last_stage = pp.size - 1
+        if pp.index == 0:
+            x = self.embed(ids)
+        else:
+            like = _empty(ids, self.config.width)
+            x = comm.recv(like, pp, pp.index - 1)
+        for w in self.weights.layers:
+            x = self.layer(x, w)
+        if pp.index == last_stage:
+            logits = self.head(x)
+        else:
+            comm.send(x, pp, pp.index + 1)
+            logits = _empty(ids, self.config.vocabulary)
+        return comm.broadcast(logits, pp, src=last_stage)
 
-class Step:
-    """Buffers for `tokens` tokens, and the launches that work on them. Build it once and run it many times.
+    def embed(self, ids: Tensor) -> Tensor:
+        """Each rank looks up the ids in its part of the vocabulary, and gives zeros for the others."""
+        assert self.weights.embedding is not None
+        vocabulary = self.share.vocabulary
+        is_local = (ids >= vocabulary.start) & (ids < vocabulary.stop)
+        local_ids = torch.where(is_local, ids - vocabulary.start, 0)
+        found = self.weights.embedding[local_ids].float()
+        return comm.all_reduce(torch.where(is_local[..., None], found, 0), self.mesh["tp"])
 
-    Tokens come packed, each with its row and position, so there is no padding. `wanted` lists those
-    whose logits are needed: by default, all.
-    """
+    def layer(self, x: Tensor, w: Layer) -> Tensor:
+        """Every rank has all of `x`. Each computes a part of what is added to it, and an all-reduce sums the parts."""
+        tp = self.mesh["tp"]
+        attended = self.attention(layer_norm(x, w.norm1), w)
+        if w.down is None:  # the parallel residual: x + attention(x) + mlp(x)
+            hidden = self.mlp_hidden(layer_norm(x, w.norm2), w)
+            both = torch.cat([attended, hidden], -1)  # `w.out` holds their output matrices side by side
+            return x + comm.all_reduce(self.linear(both, w.out), tp)
+        # The sequential residual: x + attention(x) first, and then x + mlp(x).
+        x = x + comm.all_reduce(self.linear(attended, w.out), tp)
+        hidden = self.mlp_hidden(layer_norm(x, w.norm2), w)
+        return x + comm.all_reduce(self.linear(hidden, w.down), tp)
 
-    def __init__(self, model: Model, cache: Cache, tokens: int, wanted: Sequence[int] | None = None) -> None:
-        self._model, self._cache, self._tp = model, cache, model.mesh["tp"]
-        config, share, kernels = model.config, model.share, model.kernels
-        new = partial(torch.empty, dtype=kernels.activations, device=kernels.device)
-        mixed = len(share.heads) * config.head_size
-        self.x, self._qkv = new(tokens, config.width), new(tokens, 3 * mixed)
-        self._both = new(tokens, mixed + len(share.inner))  # attention's output beside the MLP's
-        self._mixed, self._hidden = self._both[:, :mixed], self._both[:, mixed:]
-        self._host = torch.zeros(4, tokens, dtype=torch.int32, device="cpu")
-        self._inputs = self._host.to(kernels.device)  # on a CPU, the very same tensor
-        self._ids, self._ours, self._rows, self._positions = self._inputs
-        self.launches = [] if model.weights.embedding is None else [*self._embed(model.weights.embedding)]
-        for layer, keys, values in zip(model.weights.layers, cache.keys, cache.values):
-            self.launches += self._layer(layer, keys, values)
-        count = tokens if wanted is None else len(wanted)
-        self.logits = new(count if model.weights.head else 0, len(share.vocabulary))
-        if model.weights.head and count:
-            self.launches += self._head(wanted)
-        self._run = kernels.capture(self.launches, communicates=self._tp.size > 1)
+    def attention(self, x: Tensor, w: Layer) -> Tensor:
+        """softmax(q k^T / sqrt(head_size)) v for this rank's heads, before the output matrix."""
+        config = self.config
+        batch, length, _ = x.shape
+        qkv = self.linear(x, w.qkv).view(batch, length, -1, 3, config.head_size)
+        q, k, v = qkv.permute(3, 0, 2, 1, 4)  # each [batch, heads, length, head_size]
+        rotary_table = make_rotary_table(length, config.rotary, config.rotary_base, x.device)
+        q = rotate(q, rotary_table)
+        k = rotate(k, rotary_table)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return attended.transpose(1, 2).flatten(2)
 
-    def __call__(self, ids: Sequence[int], rows: Sequence[int], positions: Sequence[int]) -> None:
-        """The first stage embeds `ids`. The others find their input in `x`."""
-        words = self._model.share.vocabulary
-        local = [token - words.start if token in words else 0 for token in ids]
-        self._host.numpy()[:] = local, [token in words for token in ids], rows, positions
-        if self._inputs is not self._host:
-            self._inputs.copy_(self._host)
-        self._run()
+    def mlp_hidden(self, x: Tensor, w: Layer) -> Tensor:
+        """This rank's hidden features of the MLP, before the output matrix."""
+        activation = ACTIVATIONS[self.config.activation]
+        return activation(self.linear(x, w.up))
 
-    def _layer(self, w: Layer, keys: Tensor, values: Tensor) -> Iterator[Launch]:
-        ops, x, cache = self._model.kernels, self.x, self._cache
-        residual = x if self._tp.index == 0 else None  # the ranks' outputs are summed, so just one adds it
-        mlp = ops.linear(x, w.up, self._hidden, norm=w.norm2, activation=self._model.config.activation)
-        yield ops.linear(x, w.qkv, self._qkv, norm=w.norm1)
-        yield ops.attention(
-            self._qkv, keys, values, cache.table, self._rows, self._positions, cache.turns, self._mixed
-        )
-        if w.down is None:  # x + attention(x) + mlp(x): one matrix does both projections
-            yield mlp
-            yield ops.linear(self._both, w.out, x, residual=residual)
-            yield from self._sum_over_ranks()
-        else:  # the MLP reads attention's result, so that has to be summed first
-            yield ops.linear(self._mixed, w.out, x, residual=residual)
-            yield from self._sum_over_ranks()
-            yield mlp
-            yield ops.linear(self._hidden, w.down, x, residual=residual)
-            yield from self._sum_over_ranks()
+    def head(self, x: Tensor) -> Tensor:
+        """Each rank computes the logits of its part of the vocabulary, and an all-gather joins them."""
+        assert self.weights.head is not None
+        tp = self.mesh["tp"]
+        norm, w = self.weights.head
+        logits = self.linear(layer_norm(x, norm), w)
+        return comm.all_gather(logits, tp, dim=2, sizes=deal(self.config.vocabulary, tp.size))
 
-    def _embed(self, embedding: Tensor) -> Iterator[Launch]:
-        found = embedding.new_empty(self.x.shape)
-        yield partial(torch.index_select, embedding, 0, self._ids, out=found)
-        yield partial(self.x.copy_, found)
-        if self._tp.size > 1:  # another rank has the rows that we lack
-            yield partial(self.x.mul_, self._ours[:, None])
-            yield from self._sum_over_ranks()
+    def linear(self, x: Tensor, w: Linear) -> Tensor:
+        weight, bias = self.kernels.unpack(w)
+        return F.linear(x, weight, bias)
 
-    def _head(self, wanted: Sequence[int] | None) -> Iterator[Launch]:
-        assert self._model.weights.head
-        x, (norm, head) = self.x, self._model.weights.head
-        if wanted is not None:
-            x = x.new_empty(len(wanted), x.shape[1])
-            yield partial(torch.index_select, self.x, 0, torch.tensor(wanted, device=x.device), out=x)
-        yield self._model.kernels.linear(x, head, self.logits, norm=norm)
 
-    def _sum_over_ranks(self) -> Iterator[Launch]:
-        x, tp = self.x, self._tp
-        if tp.size > 1:
-            yield lambda: x.copy_(comm.all_reduce(x, tp))
+def layer_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], norm.gain.float(), norm.shift.float(), norm.eps)
+
+
+def _empty(ids: Tensor, features: int) -> Tensor:
+    """An empty [batch, length, features] tensor, which tells `comm` what is about to arrive."""
+    return ids.new_empty(*ids.shape, features, dtype=torch.float32)

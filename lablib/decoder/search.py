@@ -1,131 +1,174 @@
-"""One prompt's way to its continuations. One rank calls `propose`, and every rank then calls `advance`."""
+"""How a prompt grows, a token at a time. One rank calls `propose` on the logits, and then all call `advance`."""
 
 import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from .. import comm
+from ..comm import Mesh
 from ..kernels.reference import Kernels
-from .options import Request
+from .request import Request
 from .sampling import distribution, draw, ends_with, penalise
 from .text import Tokenizer
 
-Candidate = tuple[int, int, float, float]  # the parent beam, the token, its log-probability, and its merit
-
 
 class Beam(NamedTuple):
+    """One continuation of a prompt."""
+
     tokens: tuple[int, ...] = ()
     log_probs: tuple[float, ...] = ()
-    total: float = 0.0
-    reason: str = ""  # why it ended: "eos", "stop" or "length"
+    total: float = 0.0  # the sum of the log-probabilities
+    reason: str = ""  # why it ended, once it has: "eos", "stop" or "length"
+
+
+class Candidate(NamedTuple):
+    """A token that could come next."""
+
+    parent: int  # which of the live beams it would extend
+    token: int
+    log_prob: float
+    score: float = 0.0  # what a beam search ranked it by
+
+
+IMPOSSIBLE = Candidate(0, 0, -math.inf, -math.inf)
 
 
 class Search:
-    """Greedy choice or sampling: one beam, and one candidate a step."""
+    """Greedy choice or sampling: there is one beam, and one candidate at each step."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
-        (self.prompt, self.options), self.need, self._tokenizer = request, request.need, tokenizer
-        self.candidates, self.length = 1, len(self.prompt)
-        self.live, self.finished = ([Beam()], []) if self.need.new else ([], [Beam(reason="length")])
+        self.prompt = request.prompt
+        self.options = request.options
+        self.need = request.need
+        self._tokenizer = tokenizer
+        self.candidates_per_step = 1
+        self.length = len(self.prompt)  # of a live beam, with the prompt
+        self.live: list[Beam] = []
+        self.finished: list[Beam] = []
+        if self.options.max_new_tokens > 0:
+            self.live.append(Beam())
+        else:
+            self.finished.append(Beam(reason="length"))
 
     @property
     def done(self) -> bool:
         return not self.live
 
-    def score(self, beam: Beam) -> float:
-        return beam.total
-
-    def propose(self, logits: list[Tensor], kernels: Kernels) -> list[Candidate]:
-        scores, tokens = logits[0], self.live[0].tokens
+    def propose(self, logits: Sequence[Tensor], kernels: Kernels) -> list[Candidate]:
+        """The candidates for the next token, given a row of logits for each live beam."""
+        scores = logits[0]
+        tokens = self.live[0].tokens
         penalise(scores, self.prompt, tokens, self.options)
         if self.options.do_sample:
             ids, log_probs = distribution(scores, self.options, kernels)
-            chosen = draw(ids, log_probs, self.options.seed, len(tokens))
-            return [(0, int(ids[chosen]), float(log_probs[chosen]), 0.0)]
+            chosen = draw(ids, log_probs, self.options.seed, step=len(tokens))
+            return [Candidate(0, int(ids[chosen]), float(log_probs[chosen]))]
         best, ids = kernels.top(scores, 1)
-        return [(0, int(ids[0]), float(best[0]) - kernels.logsumexp(scores), 0.0)]
+        return [Candidate(0, int(ids[0]), float(best[0]) - kernels.logsumexp(scores))]
 
     def advance(self, candidates: list[Candidate]) -> list[int]:
-        """Returns the parent of each beam that lives on."""
-        beam = self._extend(*self._possible(candidates)[0][:3])
-        self.live, self.finished = ([], [beam]) if beam.reason else ([beam], [])
+        """Grow by one token, and return the parent of each beam that goes on."""
+        beam = self._extend(possible(candidates)[0])
         self.length += 1
+        if beam.reason:
+            self.live = []
+            self.finished = [beam]
+            return []
+        self.live = [beam]
         return [0]
 
-    def _possible(self, candidates: list[Candidate]) -> list[Candidate]:
-        if not (possible := [candidate for candidate in candidates if math.isfinite(candidate[2])]):
-            raise ValueError(
-                "no token can come next: either bad_words_ids bans them all, "
-                "or the logits are not finite (in 16 bits they may overflow: try dtype=torch.float32)"
-            )
-        return possible
+    def score(self, beam: Beam) -> float:
+        """What finished beams are ranked by."""
+        return beam.total
 
-    def _extend(self, parent: int, token: int, log_prob: float) -> Beam:
-        old = self.live[parent]
-        tokens, reason = (*old.tokens, token), ""
-        if token in self.options.eos_token_id:
-            reason = "eos"
-        elif any(self._just_wrote(stop, [*self.prompt, *tokens]) for stop in self.options.stop_sequences):
-            reason = "stop"
-        elif len(tokens) == self.options.max_new_tokens:
-            reason = "length"
-        return Beam(tokens, (*old.log_probs, log_prob), old.total + log_prob, reason)
+    def _extend(self, candidate: Candidate) -> Beam:
+        """The candidate's parent, with the candidate's token added."""
+        parent = self.live[candidate.parent]
+        tokens = (*parent.tokens, candidate.token)
+        log_probs = (*parent.log_probs, candidate.log_prob)
+        return Beam(tokens, log_probs, parent.total + candidate.log_prob, self._reason_to_end(tokens))
+
+    def _reason_to_end(self, tokens: tuple[int, ...]) -> str:
+        if tokens[-1] in self.options.eos_token_id:
+            return "eos"
+        for stop in self.options.stop_sequences:
+            if self._just_wrote(stop, [*self.prompt, *tokens]):
+                return "stop"
+        if len(tokens) == self.options.max_new_tokens:
+            return "length"
+        return ""
 
     def _just_wrote(self, stop: str | tuple[int, ...], history: list[int]) -> bool:
+        """Did the last token of `history` complete the stop sequence?"""
         if not isinstance(stop, str):
             return ends_with(history, stop)
-        assert self._tokenizer  # text can be cut into tokens in many ways, so compare it as text
-        tail = history[-len(stop.encode()) - 4 :]
+        # Text can be cut into tokens in many ways, so compare it as text. A token has at least one byte,
+        # and a character at most four, so this many tokens are enough to hold the stop sequence.
+        assert self._tokenizer is not None
+        tail = history[-(len(stop.encode()) + 4) :]
         before = self._tokenizer.decode(tail[:-1], skip_special_tokens=False)
         now = self._tokenizer.decode(tail, skip_special_tokens=False)
-        return stop in now[max(0, len(os.path.commonprefix([before, now])) - len(stop) + 1) :]
+        unchanged = len(os.path.commonprefix([before, now]))
+        earliest_start = max(0, unchanged - len(stop) + 1)  # of a match that ends in the new text
+        return stop in now[earliest_start:]
 
 
-class BeamSearch(Search):
-    """Keeps the `num_beams` likeliest unfinished beams, and apart from them the best finished ones."""
+class Chooser:
+    """Lets the last rank propose for all, so that ranks whose logits round differently cannot disagree."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
-        super().__init__(request, tokenizer)
-        # Enough that `num_beams` go on even if every beam's best tokens are end tokens.
-        self.candidates = max(2, 1 + len(self.options.eos_token_id)) * self.options.num_beams
+    def __init__(self, mesh: Mesh, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._everyone = mesh["pp", "tp"]
+        self._last = self._everyone.size - 1
+        self._proposes = self._everyone.index == self._last
 
-    def score(self, beam: Beam) -> float:
-        return beam.total / max(len(beam.tokens), 1) ** self.options.length_penalty
+    def choose(self, searches: Sequence[Search], logits: Tensor) -> list[list[Candidate]]:
+        """Each search's candidates, the same on every rank. `logits` has a row for each live beam."""
+        if self._proposes:
+            rows = iter(logits.float().unbind())
+            proposed = []
+            for search in searches:
+                own_rows = [next(rows) for _ in search.live]
+                proposed.append(search.propose(own_rows, self._kernels))
+        else:  # placeholders, for the broadcast to fill
+            proposed = [[IMPOSSIBLE] * search.candidates_per_step for search in searches]
+        if self._last == 0 or not searches:
+            return proposed
+        table = comm.broadcast(_to_table(proposed, self._kernels.device), self._everyone, src=self._last)
+        return _from_table(table, searches)
 
-    def propose(self, logits: list[Tensor], kernels: Kernels) -> list[Candidate]:
-        options = self.options
-        children = min(self.candidates, len(logits[0]))
-        log_probs = np.empty((len(self.live), children))
-        ids = np.empty((len(self.live), children), np.int64)
-        for parent, beam in enumerate(self.live):
-            scores = logits[parent] if options.temperature == 1 else logits[parent] / options.temperature
-            scores -= kernels.logsumexp(scores)
-            penalise(scores, self.prompt, beam.tokens, options)
-            log_probs[parent], ids[parent] = kernels.top(scores, children)
-        totals = np.array([[beam.total] for beam in self.live])
-        merits = totals + log_probs - options.diversity_rate * np.arange(children)
-        best = np.argsort(-merits, axis=None, kind="stable")[: self.candidates]
-        columns = best // children, ids.flat[best], log_probs.flat[best], merits.flat[best]
-        offers = list(zip(*(column.tolist() for column in columns)))
-        return (offers + [(0, 0, -math.inf, -math.inf)] * self.candidates)[: self.candidates]
 
-    def advance(self, candidates: list[Candidate]) -> list[int]:
-        width = self.options.num_beams
-        grown = [(offer[0], self._extend(*offer[:3])) for offer in self._possible(candidates)]
-        ended = [beam for _, beam in grown[:width] if beam.reason]
-        self.finished = sorted(self.finished + ended, key=self.score, reverse=True)[:width]
-        going = [(parent, beam) for parent, beam in grown if not beam.reason][:width]
-        self.live, self.length = [beam for _, beam in going], self.length + 1
-        if self.live and len(self.finished) == width and self._hopeless():
-            self.live = []
-        return [parent for parent, _ in going]
+def possible(candidates: list[Candidate]) -> list[Candidate]:
+    """The candidates that have a probability. Every rank has the same ones, so all raise together."""
+    found = [candidate for candidate in candidates if math.isfinite(candidate.log_prob)]
+    if not found:
+        raise ValueError(
+            "no token can come next: either bad_words_ids bans them all, "
+            "or the logits are not finite (in 16 bits they may overflow: try dtype=torch.float32)"
+        )
+    return found
 
-    def _hopeless(self) -> bool:
-        """Is there no hope that a live beam will beat a finished one? `early_stopping` says how sure to be."""
-        options, best = self.options, max(self.live, key=lambda beam: beam.total)
-        patient = options.early_stopping == "never" and options.length_penalty > 0
-        length = options.max_new_tokens if patient else len(best.tokens)
-        hope = best.total / length**options.length_penalty
-        return options.early_stopping is True or hope <= self.score(self.finished[-1])
+
+def _to_table(proposed: list[list[Candidate]], device: torch.device) -> Tensor:
+    """A row for each candidate, in float64, which holds the ids exactly too."""
+    rows = []
+    for candidates in proposed:
+        rows += candidates
+    return torch.tensor(rows, dtype=torch.float64, device=device)
+
+
+def _from_table(table: Tensor, searches: Sequence[Search]) -> list[list[Candidate]]:
+    candidates = [
+        Candidate(int(parent), int(token), log_prob, score)
+        for parent, token, log_prob, score in table.tolist()
+    ]
+    proposed = []
+    start = 0
+    for search in searches:
+        proposed.append(candidates[start : start + search.candidates_per_step])
+        start += search.candidates_per_step
+    return proposed

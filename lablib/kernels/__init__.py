@@ -1,15 +1,19 @@
-"""The decoder's few fused operations, three times over: in plain torch (`twins`), Numba (`cpu`) and Triton (`gpu`)."""
+"""The decoder's fused operations, three times over: in plain torch (`reference`), Numba (`cpu`) and Triton (`gpu`)."""
 
 import warnings
 
 import torch
 
-from .reference import Kernels
+from .reference import Kernels, Linear, Norm
+from .roofline import measure_roofline
+
+__all__ = ["Kernels", "Linear", "Norm", "choose_kernels", "measure_roofline"]
 
 
 def choose_kernels(
     name: str, device: torch.device, dtype: torch.dtype, quantize: str | None = None
 ) -> Kernels:
+    """The "torch", "numba" or "triton" kernels, or with "auto" the fastest that run on `device`."""
     if name not in ("auto", "torch", "numba", "triton"):
         raise ValueError(f"kernels is 'auto', 'torch', 'numba' or 'triton', not {name!r}")
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):

@@ -5,6 +5,7 @@ import math
 import mmap
 import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -17,8 +18,9 @@ from numba.core import event
 from torch import Tensor
 
 from . import cpu_attention, cpu_linear, cpu_top
+from .checks import check
 from .cpu_linear import BLOCK, GROUP
-from .reference import ACTIVATION_CODES, Kernels, Launch, Linear, Norm, check
+from .reference import ACTIVATION_CODES, Kernels, Launch, Linear, Norm
 from .simd import FEATURES, LANES, SUMS, UNROLL
 
 _AS_INTEGERS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}
@@ -53,6 +55,15 @@ class NumbaKernels(Kernels):
             packed[first : first + 16] = part.transpose(1, 2)
         bias = None if bias is None else F.pad(bias.float(), (0, -outputs % LANES))
         return Linear((outputs, inputs), packed.flatten(1), bias, scales)
+
+    def unpack(self, w: Linear) -> tuple[Tensor, Tensor | None]:
+        outputs, inputs = w.shape
+        panels = w.weight.view(len(w.weight), -1, LANES).float()  # [panel, in, LANES]
+        if w.scales is not None:
+            panels = panels * w.scales.repeat_interleave(GROUP, 1)[:, : panels.shape[1]]
+        weight = panels.transpose(1, 2).flatten(0, 1)
+        bias = None if w.bias is None else w.bias[:outputs]
+        return weight[:outputs, :inputs], bias
 
     def _linear(
         self,
@@ -89,7 +100,7 @@ class NumbaKernels(Kernels):
     def logsumexp(self, scores: Tensor) -> float:
         return cpu_top.logsumexp(scores.contiguous().numpy())
 
-    def capture(self, launches: Any, communicates: bool) -> Launch:
+    def capture(self, launches: Sequence[Launch], communicates: bool) -> Launch:
         run, threads = super().capture(launches, communicates), use_torchs_threads()
 
         def on_our_threads() -> None:

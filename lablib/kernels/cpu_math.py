@@ -27,7 +27,7 @@ def gelu(x: Vector) -> Vector:
 
 @inline
 def activate(x: Vector, code: int) -> Vector:
-    """`code` is from the twins' `ACTIVATION_CODES`."""
+    """`code` is from `reference.ACTIVATION_CODES`."""
     if code == 1:
         return gelu(x)
     if code == 2:  # GELU's tanh form

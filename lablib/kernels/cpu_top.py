@@ -38,7 +38,7 @@ def logsumexp(scores: Array) -> float:
     for i in range(0, whole, LANES):
         tops = maximum(tops, load(scores, (i,)))
     best = largest(tops)
-    mass = exp(load(rest, (0,)) - best)
+    denominator = exp(load(rest, (0,)) - best)
     for i in range(0, whole, LANES):
-        mass += exp(load(scores, (i,)) - best)
-    return best + np.log(np.float64(total(mass)))
+        denominator += exp(load(scores, (i,)) - best)
+    return best + np.log(np.float64(total(denominator)))

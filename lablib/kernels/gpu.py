@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import gpu_attention, gpu_linear, gpu_top
-from .reference import Kernels, Launch, Linear, Norm, check
+from .checks import check
+from .reference import Kernels, Launch, Linear, Norm
 
 INTERPRETED = not isinstance(gpu_top.top, triton.JITFunction)  # as TRITON_INTERPRET=1 asks
 FEW = 4  # up to this many rows go through `matvec`
@@ -69,13 +70,16 @@ class TritonKernels(Kernels):
         )
 
     def _attention(self, *tensors: Tensor) -> Launch:
-        qkv, keys, _, table, _, _, turns, out = tensors
-        heads, cells, d = keys.shape
-        args = *tensors[:-1], qkv.stride(0), *table.shape, table.stride(0), cells
-        grid, sizes = (len(qkv), heads), {"D": d, "HALF": turns.shape[2], "WIDTH": triton.next_power_of_2(d)}
-        remember = _bind(gpu_attention.remember, grid, *args, **sizes, num_warps=1)
+        qkv, keys, _, table, _, _, rotary_table, out = tensors
+        heads, slots, d = keys.shape
+        args = *tensors[:-1], qkv.stride(0), *table.shape, table.stride(0), slots
+        grid, sizes = (
+            (len(qkv), heads),
+            {"D": d, "HALF": rotary_table.shape[2], "WIDTH": triton.next_power_of_2(d)},
+        )
+        write_cache = _bind(gpu_attention.write_cache, grid, *args, **sizes, num_warps=1)
         attend = _bind(gpu_attention.attend, grid, *args, out, out.stride(0), **sizes, SPAN=64, num_warps=8)
-        return lambda: (remember(), attend())
+        return lambda: (write_cache(), attend())
 
     def top(self, scores: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
         if not 1 <= k <= min(64, len(scores)):  # ours takes them one by one, which is only quick for a few

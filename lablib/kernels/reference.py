@@ -1,6 +1,5 @@
-"""What each fused kernel computes, in plain torch. The fast ones are tested against these."""
+"""The reference kernels: what each fused kernel computes, in plain torch. The fast ones are tested against these."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,24 +9,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .checks import check_attention, check_linear
+
 Launch = Callable[[], object]  # a kernel with its arguments, ready to run
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
 }
-ACTIVATION_CODES = {name: code for code, name in enumerate(_ACTIVATIONS)}
+ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}  # for compiled kernels
 
 
 class Norm(NamedTuple):
+    """The weights of a layer norm."""
+
     gain: Tensor
     shift: Tensor
     eps: float
 
 
 class Linear(NamedTuple):
+    """The weights of a linear layer."""
+
     shape: tuple[int, ...]  # [out, in]
     weight: Tensor  # as `Kernels.pack` arranged it
     bias: Tensor | None
@@ -37,56 +42,97 @@ class Linear(NamedTuple):
 def linear(
     x: Tensor, w: Linear, norm: Norm | None, activation: str | None, residual: Tensor | None
 ) -> Tensor:
-    """A matrix product, with what comes just before and after it."""
+    """A matrix product, with the norm that comes before it and the activation and residual that come after."""
     if norm is not None:
-        x = F.layer_norm(x, x.shape[1:], *norm)
-    y = _ACTIVATIONS[activation](F.linear(x, w.weight, w.bias))
+        x = F.layer_norm(x, x.shape[1:], norm.gain, norm.shift, norm.eps)
+    y = F.linear(x, w.weight, w.bias)
+    y = ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
 def attention(
-    qkv: Tensor, keys: Tensor, values: Tensor, table: Tensor, rows: Tensor, positions: Tensor, turns: Tensor
+    qkv: Tensor,  # [tokens, heads * 3 * head_size]
+    keys: Tensor,  # [heads, slots, head_size]
+    values: Tensor,  # [heads, slots, head_size]
+    table: Tensor,  # [row, position] -> slot
+    rows: Tensor,  # [tokens]
+    positions: Tensor,  # [tokens]
+    rotary_table: Tensor,
 ) -> Tensor:
-    """Turn the queries and keys, write keys and values to the cache, and let each token attend to its row so far.
+    """Write each token's key and value to the cache, and let its query attend to its row so far."""
+    heads, _, head_size = keys.shape
+    q, k, v = qkv.view(-1, heads, 3, head_size).permute(2, 1, 0, 3)  # each [heads, tokens, head_size]
+    q = rotate(q, rotary_table[positions])
+    k = rotate(k, rotary_table[positions])
+    keys[:, table[rows, positions]] = k.to(keys.dtype)
+    values[:, table[rows, positions]] = v.to(values.dtype)
+    outputs = []
+    for row, tokens in _tokens_of_each_row(rows):
+        slots = table[row, : int(positions[tokens].max()) + 1]
+        past_k = keys.index_select(1, slots).to(q.dtype)
+        past_v = values.index_select(1, slots).to(q.dtype)
+        causal = torch.arange(len(slots), device=q.device) <= positions[tokens, None]
+        outputs.append(F.scaled_dot_product_attention(q[None, :, tokens], past_k[None], past_v[None], causal))
+    return torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1)  # [tokens, heads * head_size]
 
-    qkv: [tokens, heads * 3 * d]. keys, values: [heads, cells, d]. table: [row, position] -> cell.
+
+def rotate(x: Tensor, rotary_table: Tensor) -> Tensor:
+    """Rotary encoding: features i and i + half are a point in a plane, which is rotated by its token's angle.
+
+    `x` is [..., tokens, head_size], and `rotary_table` has an entry for each of those tokens.
     """
-    heads, _, d = keys.shape
-    q, k, v = qkv.view(len(qkv), heads, 3, d).permute(2, 1, 0, 3)  # each [heads, tokens, d]
-    q, k = rotate(q, turns[positions]), rotate(k, turns[positions])
-    keys[:, table[rows, positions]], values[:, table[rows, positions]] = k.to(keys.dtype), v.to(keys.dtype)
-    mixed, start = [], 0
-    for row, run in itertools.groupby(rows.tolist()):
-        own = slice(start, start := start + len(list(run)))
-        cells = table[row, : int(positions[own].max()) + 1]
-        visible = torch.arange(len(cells), device=q.device) <= positions[own, None]
-        past = (cached.index_select(1, cells).to(q.dtype)[None] for cached in (keys, values))
-        mixed.append(F.scaled_dot_product_attention(q[None, :, own], next(past), next(past), visible)[0])
-    return torch.cat(mixed, 1).transpose(0, 1).flatten(1)
+    cos, sin = rotary_table.unbind(1)
+    half = cos.shape[1]
+    a = x[..., :half]
+    b = x[..., half : 2 * half]
+    unrotated = x[..., 2 * half :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], -1).to(x.dtype)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Rotary encoding: features i and i + half are a point in a plane, turned by an angle that grows with position."""
-    (cos, sin), half = turns.unbind(1), turns.shape[2]
-    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(x.dtype)
+def make_rotary_table(length: int, features: int, base: float, device: torch.device) -> Tensor:
+    """The cosine and sine of the angle of each pair of features at each position: [length, 2, features / 2]."""
+    pairs = torch.arange(0, features, 2, dtype=torch.float32, device="cpu")
+    frequencies = 1 / base ** (pairs / features)
+    angles = torch.arange(length, device="cpu")[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], 1).to(device)
+
+
+def _tokens_of_each_row(rows: Tensor) -> list[tuple[int, slice]]:
+    """A row's tokens lie side by side, so rows [4, 4, 4, 7] give (4, slice(0, 3)) and (7, slice(3, 4))."""
+    row_of = rows.tolist()
+    found = []
+    start = 0
+    for stop in range(1, len(row_of) + 1):
+        if stop == len(row_of) or row_of[stop] != row_of[start]:
+            found.append((row_of[start], slice(start, stop)))
+            start = stop
+    return found
 
 
 class Kernels:
-    """Binds operations to their buffers. The fast kernels subclass it."""
+    """Binds the reference kernels to their buffers, which makes launches. The fast kernels are subclasses."""
 
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.activations = device, dtype, dtype  # `dtype` is the cache's
+        self.device = device
+        self.dtype = dtype  # of the cache
+        self.activations = dtype  # of the buffers between the kernels
 
     def narrowed(self, weight: Tensor) -> Tensor:
         """A weight stays as it was stored, unless 16 bits were asked for."""
         return weight if self.dtype == torch.float32 else weight.to(self.dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        bias = None if bias is None else bias.to(self.device, self.activations)
+        """Store an [out, in] matrix and its bias in the form that these kernels read fastest."""
+        if bias is not None:
+            bias = bias.to(self.device, self.activations)
         return Linear(tuple(weight.shape), weight.to(self.device, self.dtype), bias)
+
+    def unpack(self, w: Linear) -> tuple[Tensor, Tensor | None]:
+        """The [out, in] matrix and the bias that `w` holds, in float32."""
+        bias = None if w.bias is None else w.bias.float()
+        return w.weight.float(), bias
 
     def linear(
         self,
@@ -98,11 +144,9 @@ class Kernels:
         activation: str | None = None,
         residual: Tensor | None = None,
     ) -> Launch:
-        check("x", x, (len(out), w.shape[1]), self.activations)
-        for name, tensor in ("out", out), ("residual", out if residual is None else residual):
-            check(name, tensor, (len(x), w.shape[0]), self.activations)
-        for vector in norm[:2] if norm else ():
-            check("norm", vector, w.shape[1:], self.activations)
+        """A launch that writes what the reference kernel `linear` gives into `out`."""
+        norm_vectors = () if norm is None else (norm.gain, norm.shift)
+        check_linear(x, w.shape, out, norm_vectors, residual, self.activations)
         return self._linear(x, w, out, norm, activation, residual)
 
     def attention(
@@ -113,35 +157,33 @@ class Kernels:
         table: Tensor,
         rows: Tensor,
         positions: Tensor,
-        turns: Tensor,
+        rotary_table: Tensor,
         out: Tensor,
     ) -> Launch:
-        (heads, _, d), tokens = keys.shape, len(qkv)
-        check("qkv", qkv, (tokens, 3 * heads * d), self.activations)
-        check("out", out, (tokens, heads * d), self.activations)
-        check("table", table, (len(table), len(turns)), torch.int32)
-        check("turns", turns, (len(turns), 2, min(turns.shape[2], d // 2)), torch.float32)
-        for cached, index in (keys, rows), (values, positions):
-            check("the cache", cached, keys.shape, self.dtype)
-            check("rows and positions", index, (tokens,), torch.int32)
-        return self._attention(qkv, keys, values, table, rows, positions, turns, out)
+        """A launch that writes what the reference kernel `attention` gives into `out`."""
+        tensors = (qkv, keys, values, table, rows, positions, rotary_table, out)
+        check_attention(*tensors, activations=self.activations, cache_dtype=self.dtype)
+        return self._attention(*tensors)
 
     def top(self, scores: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """The `k` best of a row of scores, best first, and their places."""
-        best, places = scores.topk(k) if k > 1 else scores.max(0, keepdim=True)
-        return best.cpu().numpy(), places.cpu().numpy()
+        """The `k` best of a row of scores, best first, and their indices."""
+        best, indices = scores.topk(k) if k > 1 else scores.max(0, keepdim=True)
+        return best.cpu().numpy(), indices.cpu().numpy()
 
     def logsumexp(self, scores: Tensor) -> float:
+        """What to subtract from a row of scores to make them log-probabilities."""
         return float(scores.logsumexp(0))
 
     def capture(self, launches: Sequence[Launch], communicates: bool) -> Launch:
-        """One launch that does all of `launches`."""
+        """One launch that runs all of `launches`. `communicates` says whether any of them is a collective."""
 
         def run() -> None:
             for launch in launches:
                 launch()
 
         return run
+
+    # The fast kernels replace these two, and so are given only tensors that have been checked.
 
     def _linear(
         self,
@@ -155,12 +197,5 @@ class Kernels:
         return lambda: out.copy_(linear(x, w, norm, activation, residual))
 
     def _attention(self, *tensors: Tensor) -> Launch:
-        return lambda: tensors[-1].copy_(attention(*tensors[:-1]))
-
-
-def check(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> None:
-    """Compiled kernels trust their arguments, so nothing reaches one unchecked. Only rows of a matrix may have gaps."""
-    dense = tensor.is_contiguous() or (tensor.ndim == 2 and tensor.stride(1) == 1)
-    if tensor.shape != tuple(shape) or tensor.dtype != dtype or not dense:
-        got = f"{tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}"
-        raise ValueError(f"{name} must be {dtype} {list(shape)} with contiguous rows; got {got}")
+        *inputs, out = tensors
+        return lambda: out.copy_(attention(*inputs))

@@ -1,5 +1,6 @@
 """What limits a decoder: how fast this device reads, and how fast it multiplies."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,27 @@ import torch
 from ..transport import world
 
 Probe = tuple[Callable[[], object], float]  # some work to time, and its bytes or operations
+
+
+def measure_roofline(nbytes: int) -> tuple[float, float]:
+    """The bytes that this device reads in a second, and the float32 operations that it does in one.
+
+    It reads `nbytes` again and again. Give a model's size, because a few bytes would stay in the processor's caches.
+    """
+    if type(nbytes) is not int or nbytes < 1:
+        raise ValueError(f"nbytes is a whole number from 1 up, not {nbytes!r}")
+    return _best_rate(reading(nbytes, 2)), _best_rate(multiplying())
+
+
+def _best_rate(probe: Probe) -> float:
+    work, amount = probe
+    work()  # the first run may have to compile
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return amount / min(times)
 
 
 def reading(nbytes: int, times: int = 10) -> Probe:

@@ -41,7 +41,7 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
     if not all(0 < len(ids) <= 16 - max_new_tokens for ids in given):
         raise no_room
     new = [beams[0] for beams in decoder.generate(prompts, max_new_tokens, eos_token_id=[]).tokens]
-    cells = sum(len(ids) + max_new_tokens - 1 for ids in given)
+    slots = sum(len(ids) + max_new_tokens - 1 for ids in given)
     pitch = min(70, (_RIGHT - _LEFT) / (max(map(len, given)) + max_new_tokens))
 
     def draw(step: int, tp: int, pp: int) -> Picture:
@@ -49,7 +49,7 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
         top, high, wide = 112 + 30 * len(given), min(24, 290 / config.layers), 440 / config.heads
         canvas = Canvas(top + max(high * config.layers, 22 * mesh.size) + 34)
         canvas.title(
-            f"After {f'decode step {step}' if step else 'prefill'}: {used} of {cells} cells are filled",
+            f"After {f'decode step {step}' if step else 'prefill'}: {used} of {slots} slots are filled",
             "dark: written by this step; grey: written before; white: chosen, and fed in next; hatched: still empty",
         )
         for row, (ids, more) in enumerate(zip(given, new)):
@@ -62,22 +62,22 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
                 if age >= -1:
                     words = spell(tokenizer, token, int(pitch / 6.5))
                     canvas.text(x + pitch / 2 - 1, y + 12, words, 7.5, "white" if age == 0 else INK)
-        canvas.text(16, top - 30, "Every head of every layer has its own cells:", ha="left", weight="bold")
+        canvas.text(16, top - 30, "Every head of every layer has its own slots:", ha="left", weight="bold")
         for rank in range(mesh.size):
             share, color = config.share(mesh, rank), rank_color(rank)
             for corner in ((_LEFT + h * wide, top + n * high) for n in share.layers for h in share.heads):
                 canvas.box(*corner, wide - 3, high - 3, tint(color, 0.78), "none")
-                canvas.box(*corner, (wide - 3) * used / cells, high - 3, color, "none")
-            cell = 2 * len(share.layers) * len(share.heads) * config.head_size * 4
+                canvas.box(*corner, (wide - 3) * used / slots, high - 3, color, "none")
+            slot_bytes = 2 * len(share.layers) * len(share.heads) * config.head_size * 4
             canvas.text(556, top + 9 + 22 * rank, "rank", ha="right")
             canvas.chip(570, top + 9 + 22 * rank, rank)
-            held = f"{format_bytes(used * cell)} of {format_bytes(cells * cell)}, in fp32"
+            held = f"{format_bytes(used * slot_bytes)} of {format_bytes(slots * slot_bytes)}, in fp32"
             canvas.text(586, top + 9 + 22 * rank, held, ha="left")
         for layer in range(0, config.layers, math.ceil(14 / high)):
             canvas.text(_LEFT - 8, top + (layer + 0.5) * high - 1, f"layer {layer}", 8, MUTED, ha="right")
         for head in range(0, config.heads, math.ceil(45 / wide)):
             canvas.text(_LEFT + (head + 0.5) * wide - 1, top - 9, f"head {head}", 8, MUTED)
-        return canvas.picture(f"KV cache on {mesh}: {used} of {cells} cells")
+        return canvas.picture(f"KV cache on {mesh}: {used} of {slots} slots")
 
     def ranks(name: str, most: int) -> Any:
         return w.IntSlider(

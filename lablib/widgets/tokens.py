@@ -7,7 +7,7 @@ import ipywidgets as w
 import numpy as np
 
 from ..decoder.decoder import Decoder
-from ..decoder.options import Options
+from ..decoder.request import Options
 from ..decoder.sampling import distribution
 from ..decoder.text import Tokenizer
 from .explorer import Explorer

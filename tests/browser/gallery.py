@@ -174,7 +174,7 @@ def decoding_ranks():
     return cluster
 
 
-@visit(("step", 5, "16 of 16 cells"), ("tp", 4, "tp=4"), ("pp", 3, "pp=3"))
+@visit(("step", 5, "16 of 16 slots"), ("tp", 4, "tp=4"), ("pp", 3, "pp=3"))
 def cache_explorer():
     return widgets.cache_explorer(decoder(), ["Hello", "The capital of France is"])
 

@@ -1,4 +1,4 @@
-"""Each Numba kernel against its twin, at sizes that are no multiple of any block."""
+"""Each Numba kernel against its reference kernel, at sizes that are no multiple of any block."""
 
 import os
 import subprocess
@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lablib import Decoder
-from lablib.decoder.cache import Cache, Need
+from lablib.decoder.cache import Cache
 from lablib.decoder.config import Config, Share
-from lablib.decoder.model import Step
-from lablib.kernels import choose_kernels
-from lablib.kernels import reference as twins
+from lablib.decoder.request import Need
+from lablib.decoder.step import Step
+from lablib.kernels import choose_kernels, measure_roofline, reference
 from lablib.kernels.cpu import NumbaKernels, quantize
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def fenced(rows, columns):
     rows=st.integers(1, 20) | st.integers(60, 300),
     inputs=st.integers(2, 200) | st.integers(500, 1200),
     outputs=st.integers(1, 400),
-    activation=st.sampled_from(list(twins.ACTIVATION_CODES)),
+    activation=st.sampled_from(list(reference.ACTIVATION_CODES)),
     extras=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     seed=st.integers(0, 999),
 )
@@ -56,7 +56,7 @@ def test_linear(stored, rows, inputs, outputs, activation, extras, seed):
         normal(outputs, inputs, seed=seed + 1) / inputs**0.5,
     )
     weight = weight.to(torch.float16 if stored == torch.int8 else stored)
-    norm = twins.Norm(*normal(2, inputs, seed=seed + 2), 0.01) if extras[0] else None
+    norm = reference.Norm(*normal(2, inputs, seed=seed + 2), 0.01) if extras[0] else None
     bias = normal(outputs, seed=seed + 3) if extras[1] else None
     out, untouched = fenced(rows, outputs)
     residual = out.copy_(normal(rows, outputs, seed=seed + 4)) if extras[2] else None
@@ -65,7 +65,7 @@ def test_linear(stored, rows, inputs, outputs, activation, extras, seed):
         steps, scales = quantize(weight)
         exact = steps * scales.repeat_interleave(64, 1)[:, :inputs]
         assert ((exact - weight).abs() <= 0.501 * weight.abs().amax(1, keepdim=True) / 127).all()
-    expected = twins.linear(x, twins.Linear(weight.shape, exact, bias), norm, activation, residual)
+    expected = reference.linear(x, reference.Linear(weight.shape, exact, bias), norm, activation, residual)
     ops.linear(x, ops.pack(weight, bias), out, norm=norm, activation=activation, residual=residual)()
     assert_close(out, expected, atol=2e-5, rtol=1e-5)
     assert untouched()
@@ -76,7 +76,7 @@ def attention_inputs(heads, d, rotary, lengths, dtype):
     share = Share(range(1), range(heads), range(1), range(1))
     cache = Cache(config, share, [Need(n, 0) for n in lengths], dtype, CPU)
     shuffle = torch.randperm(sum(lengths), generator=torch.Generator().manual_seed(0)).int()
-    return cache.keys[0], cache.values[0], shuffle[cache.table], cache.turns
+    return cache.keys[0], cache.values[0], shuffle[cache.table], cache.rotary_table
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -84,26 +84,26 @@ def attention_inputs(heads, d, rotary, lengths, dtype):
 @given(
     heads=st.integers(1, 5),
     d=st.integers(2, 130) | st.just(64),
-    turned=st.floats(0, 1),
+    rotated=st.floats(0, 1),
     rows=st.lists(
         st.tuples(st.integers(0, 150), st.integers(1, 3) | st.integers(4, 90)), min_size=1, max_size=3
     ),
     sharpness=st.sampled_from([1, 6]),
 )
-def test_attention(dtype, heads, d, turned, rows, sharpness):
-    keys, values, table, turns = attention_inputs(
-        heads, d, int(d * turned) // 2 * 2, [sum(r) for r in rows], dtype
+def test_attention(dtype, heads, d, rotated, rows, sharpness):
+    keys, values, table, rotary_table = attention_inputs(
+        heads, d, int(d * rotated) // 2 * 2, [sum(r) for r in rows], dtype
     )
     keys.copy_(normal(*keys.shape, seed=1)), values.copy_(normal(*keys.shape, seed=2))
     fed = [(row, at) for row, (old, new) in enumerate(rows) for at in range(old, old + new)]
     where = torch.tensor(fed, dtype=torch.int32).T.contiguous()
     qkv, theirs = normal(len(fed), 3 * heads * d, seed=3) * sharpness**0.5, (keys.clone(), values.clone())
     out, untouched = fenced(len(fed), heads * d)
-    NumbaKernels(CPU, dtype).attention(qkv, keys, values, table, *where, turns, out)()
+    NumbaKernels(CPU, dtype).attention(qkv, keys, values, table, *where, rotary_table, out)()
     tolerance = (
         3e-5 if dtype == torch.float32 else 4 * sharpness * torch.finfo(dtype).eps
     )  # a key may round apart
-    assert_close(out, twins.attention(qkv, *theirs, table, *where, turns), atol=tolerance, rtol=0)
+    assert_close(out, reference.attention(qkv, *theirs, table, *where, rotary_table), atol=tolerance, rtol=0)
     assert_close((keys, values), theirs)
     assert untouched()
 
@@ -113,12 +113,12 @@ def test_top_and_logsumexp(n, k, seed, with_bans):
     scores, k = 1000 + 5 * normal(n, seed=seed), min(k, n)
     if with_bans:
         scores[1::3] = -torch.inf
-    ops, twin = NumbaKernels(CPU, torch.float32), twins.Kernels(CPU, torch.float32)
+    ops, plain = NumbaKernels(CPU, torch.float32), reference.Kernels(CPU, torch.float32)
     best, places = ops.top(scores, k)
-    assert np.array_equal(best, twin.top(scores, k)[0])
+    assert np.array_equal(best, plain.top(scores, k)[0])
     alive = places[np.isfinite(best)]
     assert np.array_equal(scores[alive], best[: len(alive)]) and len(set(alive)) == len(alive)
-    assert ops.logsumexp(scores) == pytest.approx(twin.logsumexp(scores), abs=2e-4)
+    assert ops.logsumexp(scores) == pytest.approx(plain.logsumexp(scores), abs=2e-4)
 
 
 def test_bad_shapes_and_indices_never_reach_memory():
@@ -132,8 +132,8 @@ def test_bad_shapes_and_indices_never_reach_memory():
     ):
         with pytest.raises(ValueError, match="must be"):
             ops.linear(*arguments)
-    keys, values, table, turns = attention_inputs(1, 4, 2, [3], torch.float32)
-    for row, position, cells in (
+    keys, values, table, rotary_table = attention_inputs(1, 4, 2, [3], torch.float32)
+    for row, position, slots in (
         (1, 0, table),
         (-1, 0, table),
         (0, 3, table),
@@ -142,7 +142,7 @@ def test_bad_shapes_and_indices_never_reach_memory():
     ):
         where = torch.tensor([[row], [position]], dtype=torch.int32)
         with pytest.raises(IndexError):
-            ops.attention(torch.zeros(1, 12), keys, values, cells, *where, turns, torch.zeros(1, 4))()
+            ops.attention(torch.zeros(1, 12), keys, values, slots, *where, rotary_table, torch.zeros(1, 4))()
 
 
 def test_a_step_allocates_no_tensor_and_no_array(tiny):
@@ -180,6 +180,13 @@ def test_int8_weights_are_half_the_size_and_nearly_as_good(pythia):
     embedding = 2 * pythia.config.vocabulary * pythia.config.width  # which stays in 16 bits
     assert small.nbytes - embedding < 0.55 * (pythia.nbytes - embedding)
     assert float(losses[1]) == pytest.approx(float(losses[0]), rel=0.03)
+
+
+def test_the_roofline_is_two_rates():
+    read_rate, peak = measure_roofline(10**6)
+    assert 1e7 < read_rate < 1e14 and 1e7 < peak < 1e16
+    with pytest.raises(ValueError, match="whole number from 1 up"):
+        measure_roofline(0)
 
 
 def test_auto_falls_back_and_says_why(monkeypatch):

@@ -8,8 +8,9 @@ from helpers import saved_neox, token_ids, with_meta_default
 from oracle import PROMPTS, on_mesh, reference
 from torch.testing import assert_close
 
-from lablib import Decoder, Mesh, PerRow, RankError, rank, trace
+from lablib import Decoder, Mesh, PerRow, RankError, device, rank, trace
 from lablib.decoder.config import Config
+from lablib.kernels import Kernels
 
 MESHES = [
     (2, 1),
@@ -30,8 +31,50 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_follow_the_config(tmp_path, variant, kernels):
     model, ids = saved_neox(tmp_path, **VARIANTS[variant]), token_ids(2, 150)  # two chunks, cut within a row
-    logits = Decoder.from_pretrained(tmp_path, kernels=kernels).logits(ids)
-    assert_close(logits, model(ids).logits, atol=1e-4, rtol=0)
+    decoder = Decoder.from_pretrained(tmp_path, kernels=kernels)
+    assert_close(decoder.logits(ids), model(ids).logits, atol=1e-4, rtol=0)
+    assert_close(decoder.reference_logits(ids), model(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (2, 2)])
+def test_the_plain_forward_gives_what_the_launches_and_transformers_give(
+    clusters, tmp_path, tp, pp, parallel
+):
+    model = saved_neox(tmp_path, use_parallel_residual=parallel)
+    ids = token_ids(2, 9)
+
+    def work(decoder):
+        return torch.stack([decoder.reference_logits(ids), decoder.logits(ids)])
+
+    plain, launched = on_mesh(clusters, tp, pp, tmp_path, work)
+    assert_close(plain, launched, atol=1e-4, rtol=0)
+    assert_close(plain, model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_the_plain_forward_reads_int8_weights_and_skips_padding(tmp_path):
+    saved_neox(tmp_path, hidden_size=96)  # more inputs than share one scale
+    decoder = Decoder.from_pretrained(tmp_path, quantize="int8")
+    batch = {"input_ids": token_ids(2, 5), "attention_mask": [[0, 0, 1, 1, 1], [1, 1, 1, 1, 0]]}
+    assert_close(decoder.reference_logits(**batch), decoder.logits(**batch), atol=1e-4, rtol=0)
+
+
+def test_a_decoder_runs_on_kernels_of_one_s_own(tiny):
+    class Watching(Kernels):
+        def attention(self, qkv, keys, values, table, *others):
+            self.table = table
+            return super().attention(qkv, keys, values, table, *others)
+
+    kernels = Watching(device(), torch.float32)
+    decoder = Decoder.from_pretrained(tiny.folder, kernels=kernels)
+    assert decoder.generate(PROMPTS, 4).tokens == tiny.decoder.generate(PROMPTS, 4).tokens
+    decoder.generate([[5, 6]], 3, num_beams=2, eos_token_id=[])
+    assert kernels.table[:, :2].tolist() == [[0, 1], [0, 1]]  # beams share the prompt's slots
+    for conflict in {"dtype": torch.float16}, {"quantize": "int8"}:
+        with pytest.raises(ValueError, match="drop dtype= and quantize="):
+            Decoder.from_pretrained(tiny.folder, kernels=kernels, **conflict)
+    with pytest.raises(ValueError, match="build them with lablib.device"):
+        Decoder.from_pretrained(tiny.folder, kernels=Kernels(torch.device("meta"), torch.float32))
 
 
 @pytest.mark.parametrize(("tp", "pp"), MESHES)
@@ -60,6 +103,9 @@ def test_a_layer_takes_one_all_reduce_or_two(clusters, tmp_path, parallel, per_l
     def work(decoder):
         with trace() as t:
             logits = decoder.logits(ids)
+        with trace() as plain:
+            decoder.reference_logits(ids)
+        assert plain.counts == t.counts
         return t.counts["all_reduce"], logits.tolist()
 
     count, logits = on_mesh(clusters, 2, 1, tmp_path, work)
@@ -139,7 +185,8 @@ def test_no_tensor_is_made_without_naming_its_device(tiny):
             "top_p": PerRow([None, 0.9]),
             "seed": 0,
         }
-        return decoder.generate(PROMPTS[:2], 5, **options).tokens, decoder.logits([[1, 2]]).tolist()
+        logits = [method([[1, 2]]).tolist() for method in (decoder.logits, decoder.reference_logits)]
+        return decoder.generate(PROMPTS[:2], 5, **options).tokens, logits
 
     assert with_meta_default(work) == work()
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lablib import PerRow
-from lablib.decoder.options import Options
+from lablib.decoder.request import Options
 from lablib.decoder.sampling import distribution, draw
 from lablib.kernels import choose_kernels
 

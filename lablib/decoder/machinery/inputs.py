@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .config import Config
+from ...kernels import Kernels
+from ...transport import world
+from ..config import Config
+from ..text import Tokenizer
 from .limits import MOST_ROWS, MOST_TOKENS, check_length, check_tokens, context_of
-from .text import Tokenizer
 
 Method = TypeVar("Method", bound=Callable[..., object])
 # Python iterates over all of these, but gives characters, bytes, keys or an arbitrary order.
@@ -60,6 +62,17 @@ def takes_encoding_as_keywords(method: Method) -> Method:
         return method(self, {"input_ids": args[0], **batch}, *args[1:], **keywords)
 
     return cast(Method, call)
+
+
+def check_own_kernels(kernels: Kernels, dtype: torch.dtype | None, quantize: str | None) -> None:
+    """Kernels that the caller has built were given their device, dtype and quantisation then."""
+    if dtype not in (None, kernels.dtype) or quantize is not None:
+        raise ValueError("these kernels have their dtype and quantisation already: drop dtype= and quantize=")
+    if kernels.device.type != world.device().type:
+        raise ValueError(
+            f"these kernels are for {kernels.device}, and this rank is on {world.device()}: "
+            "build them with lablib.device()"
+        )
 
 
 def listed(value: object, what: str, expected: str, most: int) -> list[Any]:

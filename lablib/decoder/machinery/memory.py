@@ -1,0 +1,58 @@
+"""How much memory a call will take, and the check that every rank can make it, before anything is allocated."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+from ... import comm
+from ...comm import Mesh
+from ...runtime import host
+from ...transport import world
+from ..config import Config, Share
+from ..request import Need
+
+
+def cache_bytes(config: Config, share: Share, needs: Sequence[Need], dtype: torch.dtype) -> int:
+    slot_bytes = 2 * len(share.layers) * len(share.heads) * config.head_size * dtype.itemsize
+    table_bytes = 4 * sum(need.beams for need in needs) * max(need.prompt + need.new for need in needs)
+    return slot_bytes * sum(need.slots for need in needs) + table_bytes
+
+
+def step_bytes(config: Config, share: Share, needs: Sequence[Need]) -> int:
+    """A decode step's buffers. With many rows of few tokens, their logits outweigh the cache."""
+    features = config.width + 4 * len(share.heads) * config.head_size + len(share.inner)
+    if share.layers.stop == config.layers:
+        features += len(share.vocabulary) + config.vocabulary  # this rank's logits, and all ranks' gathered
+    return 4 * features * sum(need.beams for need in needs if need.new > 1)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":  # what torch has reserved but is not using is ours too
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
+    return host.free_memory()
+
+
+def check_room(needed: int, free: int) -> None:
+    if needed > free:
+        raise ValueError(
+            f"the KV cache would take {needed / 1e9:,.1f} GB with the logits, and {free / 1e9:,.1f} GB are free. "
+            "Use fewer prompts at a time, fewer beams or fewer new tokens."
+        )
+
+
+def check_every_rank(mesh: Mesh, device: torch.device, arguments: object, needed: int, free: int) -> None:
+    """Raise on all ranks together, unless all were given the same `arguments` and each has the room that it needs."""
+    everyone = mesh["pp", "tp"]
+    checksum = zlib.crc32(repr(arguments).encode())
+    mine = torch.tensor([[checksum, min(needed, 2**62), free]], device=device)
+    gathered = comm.all_gather(mine, everyone, sizes=[1] * everyone.size)
+    checksums, needed_by_rank, free_by_rank = gathered.T.tolist()
+    odd = [rank for rank, theirs in zip(everyone.ranks, checksums) if theirs != checksums[0]]
+    if odd:
+        raise ValueError(
+            f"{world.name_ranks(odd)} got other prompts or options than rank 0: give every rank the same"
+        )
+    for their_need, their_free in zip(needed_by_rank, free_by_rank):
+        check_room(their_need, their_free)

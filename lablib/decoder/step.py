@@ -1,0 +1,85 @@
+"""The model of `model.py` as a list of kernel launches, which takes some tokens through this rank's part of it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import comm
+from ..kernels.reference import Launch, Linear, Norm
+from .cache import Cache
+from .machinery.buffers import Buffers
+from .model import Model
+from .weights import Layer
+
+
+class Step:
+    """The launches for a fixed number of tokens. Build it once, and run it many times.
+
+    Tokens come packed, each with its row and position, so there is no padding. `wanted` lists the tokens
+    whose logits are needed: by default, all.
+    """
+
+    def __init__(self, model: Model, cache: Cache, tokens: int, wanted: Sequence[int] | None = None) -> None:
+        self._model = model
+        self._cache = cache
+        self._tp = model.mesh["tp"]
+        self._buffers = Buffers(model, tokens, wanted)
+        self.x = self._buffers.x  # [tokens, width]: what each layer reads, and adds to
+        self.logits = self._buffers.logits  # it has no rows unless this is the last stage
+        launches: list[Launch] = []
+        if model.weights.embedding is not None:
+            launches += self._embed(model.weights.embedding)
+        for w, keys, values in zip(model.weights.layers, cache.keys, cache.values):
+            launches += self._layer(w, keys, values)
+        if model.weights.head is not None and len(self.logits) > 0:
+            launches += self._head(*model.weights.head, wanted)
+        self._run = model.kernels.capture(launches, communicates=self._tp.size > 1)
+
+    def __call__(self, ids: Sequence[int], rows: Sequence[int], positions: Sequence[int]) -> None:
+        """Run the launches. The first stage embeds `ids`, and the others find their input in `x`."""
+        self._buffers.write_inputs(ids, rows, positions)
+        self._run()
+
+    def _layer(self, w: Layer, keys: Tensor, values: Tensor) -> Iterator[Launch]:
+        """Each call of `kernels` makes a launch, which will write into the buffer that follows its inputs."""
+        kernels = self._model.kernels
+        b = self._buffers
+        residual = b.x if self._tp.index == 0 else None  # the ranks' outputs are summed, so just one adds it
+        mlp_up = kernels.linear(b.x, w.up, b.hidden, norm=w.norm2, activation=self._model.config.activation)
+        yield kernels.linear(b.x, w.qkv, b.qkv, norm=w.norm1)
+        yield kernels.attention(
+            b.qkv, keys, values, self._cache.table, b.rows, b.positions, self._cache.rotary_table, b.attended
+        )
+        if w.down is None:  # the parallel residual: one matrix projects both attention's and the MLP's output
+            yield mlp_up
+            yield kernels.linear(b.attended_and_hidden, w.out, b.x, residual=residual)
+            yield from self._all_reduce(b.x)
+        else:  # the sequential residual: the MLP reads attention's result, so that has to be summed first
+            yield kernels.linear(b.attended, w.out, b.x, residual=residual)
+            yield from self._all_reduce(b.x)
+            yield mlp_up
+            yield kernels.linear(b.hidden, w.down, b.x, residual=residual)
+            yield from self._all_reduce(b.x)
+
+    def _all_reduce(self, x: Tensor) -> Iterator[Launch]:
+        tp = self._tp
+        if tp.size > 1:
+            yield lambda: x.copy_(comm.all_reduce(x, tp))
+
+    def _embed(self, embedding: Tensor) -> Iterator[Launch]:
+        b = self._buffers
+        found = embedding.new_empty(b.x.shape)  # in the embedding's dtype, which may be narrower than x's
+        yield partial(torch.index_select, embedding, 0, b.local_ids, out=found)
+        yield partial(b.x.copy_, found)
+        if self._tp.size > 1:  # give zeros for the tokens that another rank has
+            yield partial(b.x.mul_, b.is_local[:, None])
+            yield from self._all_reduce(b.x)
+
+    def _head(self, norm: Norm, w: Linear, wanted: Sequence[int] | None) -> Iterator[Launch]:
+        x = self.x
+        if wanted is not None:
+            x = self.x.new_empty(len(wanted), self.x.shape[1])
+            yield partial(torch.index_select, self.x, 0, torch.tensor(wanted, device=x.device), out=x)
+        yield self._model.kernels.linear(x, w, self.logits, norm=norm)
