@@ -25,9 +25,9 @@ class Step:
         self._model = model
         self._cache = cache
         self._tp = model.mesh["tp"]
-        self._buffers = Buffers(model, tokens, wanted)
-        self.x = self._buffers.x  # [tokens, width]: what each layer reads, and adds to
-        self.logits = self._buffers.logits  # it has no rows unless this is the last stage
+        self.buffers = Buffers(model, tokens, wanted)
+        self.x = self.buffers.x  # [tokens, width]: what each layer reads, and adds to
+        self.logits = self.buffers.logits  # it has no rows unless this is the last stage
         launches: list[Launch] = []
         if model.weights.embedding is not None:
             launches += self._embed(model.weights.embedding)
@@ -39,13 +39,13 @@ class Step:
 
     def __call__(self, ids: Sequence[int], rows: Sequence[int], positions: Sequence[int]) -> None:
         """Run the launches. The first stage embeds `ids`, and the others find their input in `x`."""
-        self._buffers.write_inputs(ids, rows, positions)
+        self.buffers.write_inputs(ids, rows, positions)
         self._run()
 
     def _layer(self, w: Layer, keys: Tensor, values: Tensor) -> Iterator[Launch]:
-        """Each call of `kernels` makes a launch, which will write into the buffer that follows its inputs."""
+        """The launches of one layer. Nothing runs yet: `kernels.linear(x, w, out)` only binds its arguments."""
         kernels = self._model.kernels
-        b = self._buffers
+        b = self.buffers
         residual = b.x if self._tp.index == 0 else None  # the ranks' outputs are summed, so just one adds it
         mlp_up = kernels.linear(b.x, w.up, b.hidden, norm=w.norm2, activation=self._model.config.activation)
         yield kernels.linear(b.x, w.qkv, b.qkv, norm=w.norm1)
@@ -69,7 +69,7 @@ class Step:
             yield lambda: x.copy_(comm.all_reduce(x, tp))
 
     def _embed(self, embedding: Tensor) -> Iterator[Launch]:
-        b = self._buffers
+        b = self.buffers
         found = embedding.new_empty(b.x.shape)  # in the embedding's dtype, which may be narrower than x's
         yield partial(torch.index_select, embedding, 0, b.local_ids, out=found)
         yield partial(b.x.copy_, found)

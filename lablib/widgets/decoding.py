@@ -8,7 +8,8 @@ from typing import Any
 import ipywidgets as w
 
 from ..comm import Mesh, Trace
-from ..decoder.decoder import Decoder, Token
+from ..decoder.decoder import Decoder
+from ..decoder.results import Token
 from ..runtime import worker
 from ..runtime.cluster import Cluster
 from ..runtime.errors import DeadlockError, RankError
