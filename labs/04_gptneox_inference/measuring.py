@@ -1,11 +1,15 @@
 """Lab 04's instruments: a stopwatch, a meter for launches and bytes, and the roofline's picture."""
 
 import ast
+import contextlib
 import html
 import io
+import runpy
+import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,10 +20,13 @@ from matplotlib.ticker import FuncFormatter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lablib import kernels
-from lablib.kernels import reference as twins
-from lablib.kernels import roofline
-from lablib.widgets.style import INK, LINE, MUTED, WIDTH, Picture
+import lablib
+from lablib.kernels import Kernels
+
+INK = "#1F2328"
+MUTED = "#59636E"
+LINE = "#B6BEC8"
+WIDTH = 820  # of a picture, in pixels
 
 
 def best_seconds(work, runs=5):
@@ -34,16 +41,25 @@ def best_seconds(work, runs=5):
     return min(times[1:])
 
 
-def roofs(nbytes):
-    """The bytes that this machine reads in a second, and the operations that it does in one."""
-    probes = roofline.reading(nbytes, 2), roofline.multiplying()
-    return tuple(amount / best_seconds(work, 3) for work, amount in probes)
+def output_of_lablib(*arguments):
+    """What the command `lablib` prints. It runs in this process, which saves importing torch each time."""
+    with (
+        mock.patch.object(sys, "argv", ["lablib", *arguments]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+    ):
+        try:
+            runpy.run_module("lablib", run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise RuntimeError(f"lablib ended with status {stop.code}") from None
+    return out.getvalue()
 
 
 class Meter(TorchDispatchMode):
     """Counts the operations that torch runs inside `with Meter() as meter:`, and the bytes that they touch."""
 
-    launches = nbytes = 0
+    launches = 0
+    nbytes = 0
     running = None
 
     def __enter__(self):
@@ -69,15 +85,35 @@ class Meter(TorchDispatchMode):
 
 def counted(launch, *tensors):
     """A kernel that torch cannot see reports to the meter itself."""
-    return lambda: (Meter.running and Meter.running.count(tensors), launch())
+
+    def counted_launch():
+        if Meter.running is not None:
+            Meter.running.count(tensors)
+        launch()
+
+    return counted_launch
 
 
-class Partly(twins.Kernels):
-    """Uses the `fast` kernels for the `parts` that are named: "attention", and "product" or "everything"."""
+class Partly(Kernels):
+    """Uses the `fast` kernels for the `parts` that are named: "attention", and "product" or "everything".
+
+    `last_step` runs the launches of the decoder's latest step once more.
+    """
 
     def __init__(self, fast, *parts):
         super().__init__(fast.device, torch.float32)
-        self.fast, self.parts = fast, parts
+        self.fast = fast
+        self.parts = parts
+        self.last_step = None
+
+    def pack(self, weight, bias):
+        if "product" in self.parts or "everything" in self.parts:
+            return self.fast.pack(weight, bias)
+        return super().pack(weight, bias)
+
+    def capture(self, launches, communicates):
+        self.last_step = super().capture(launches, communicates)
+        return self.last_step
 
     def attention(self, *tensors):
         if "attention" in self.parts:
@@ -87,7 +123,8 @@ class Partly(twins.Kernels):
     def linear(self, x, w, out, **around):
         if "everything" in self.parts:
             return counted(self.fast.linear(x, w, out, **around), x, w, out, around)
-        normed, y = torch.empty_like(x) if "norm" in around else x, torch.empty_like(out)
+        normed = torch.empty_like(x) if "norm" in around else x
+        y = torch.empty_like(out)
         product = lambda: torch.mm(normed, w.weight.T, out=y)  # noqa: E731
         if "product" in self.parts:
             product = counted(self.fast.linear(normed, w._replace(bias=None), y), normed, w.weight, y)
@@ -101,6 +138,21 @@ class Partly(twins.Kernels):
             out.copy_(z + around["residual"] if "residual" in around else z)
 
         return launch
+
+
+class Picture:
+    """A notebook shows the image. Where it cannot, it shows the caption."""
+
+    def __init__(self, figure, caption):
+        self.png = io.BytesIO()
+        figure.savefig(self.png, format="png")
+        self.caption = caption
+
+    def _repr_png_(self):
+        return self.png.getvalue(), {"width": WIDTH}
+
+    def __repr__(self):
+        return f"<{self.caption}>"
 
 
 def draw_roofline(points, read_rate, peak, caption):
@@ -124,8 +176,7 @@ def draw_roofline(points, read_rate, peak, caption):
         axis.set_minor_formatter(FuncFormatter(lambda value, _: f"{value:g}" * (f"{value:e}"[0] in "25")))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False, fontsize=9)
-    figure.savefig(buffer := io.BytesIO(), format="png")
-    return Picture(buffer.getvalue(), caption, WIDTH)
+    return Picture(figure, caption)
 
 
 def _wrapping(line):
@@ -139,7 +190,7 @@ def side_by_side(**loops):
     """Loops from the kernels, each given by its file and first words. Reading the files needs no Triton."""
     columns = []
     for title, (file, words) in loops.items():
-        text = (Path(kernels.__file__).parent / f"{file}.py").read_text(encoding="utf-8")
+        text = (Path(lablib.__file__).parent / "kernels" / f"{file}.py").read_text(encoding="utf-8")
         nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.For | ast.While)]
         sources = (
             ast.get_source_segment(text, n, padded=True) for n in sorted(nodes, key=lambda n: n.lineno)

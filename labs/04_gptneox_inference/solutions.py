@@ -9,13 +9,15 @@ from lablib import comm
 
 
 def attend_one(q, k, v, keys, values, mesh):
-    keys, values = torch.cat([keys, k[:, None]], 1), torch.cat([values, v[:, None]], 1)
+    keys = torch.cat([keys, k[:, None]], 1)
+    values = torch.cat([values, v[:, None]], 1)
     scores = keys @ q[..., None] / math.sqrt(q.shape[1])  # [heads, tokens, 1]
     return (scores.softmax(1) * values).sum(1)
 
 
 def tokens_per_second(weights, cache, batch, read_rate, peak):
-    reading, arithmetic = (2 * weights + batch * cache) / read_rate, 2 * weights * batch / peak
+    reading = (2 * weights + batch * cache) / read_rate
+    arithmetic = 2 * weights * batch / peak
     return batch / max(reading, arithmetic)
 
 
@@ -25,7 +27,8 @@ def gated_kernel(x, gate, up, out):
         squares += x[k] * x[k]
     scale = math.sqrt(len(x) / squares)
     for i in range(len(out)):
-        a = b = 0.0
+        a = 0.0
+        b = 0.0
         for k in range(len(x)):
             a += gate[i, k] * x[k]
             b += up[i, k] * x[k]
@@ -33,7 +36,8 @@ def gated_kernel(x, gate, up, out):
 
 
 def to_int8(weights):
-    scale = max(map(abs, weights)) / 127 or 1.0
+    largest = max(abs(weight) for weight in weights)
+    scale = largest / 127 if largest > 0 else 1.0
     return [round(weight / scale) for weight in weights], scale
 
 
