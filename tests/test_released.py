@@ -90,7 +90,7 @@ def released_labs(tmp_path_factory):
 
 @pytest.mark.full
 def test_no_released_notebook_is_left_out(released_labs):
-    assert sorted(released_labs.glob("*/*.ipynb")) == [released_labs / f"{name}.ipynb" for name in NOTEBOOKS]
+    assert sorted(released_labs.rglob("*.ipynb")) == [released_labs / f"{name}.ipynb" for name in NOTEBOOKS]
 
 
 @pytest.mark.full
