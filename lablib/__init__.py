@@ -12,8 +12,9 @@ from .checkpoints.loading import load_sharded
 from .checkpoints.saving import load_checkpoint, save_checkpoint
 from .checkpoints.state import full_state_dict
 from .comm import Mesh, trace
-from .decoder.decoder import Decoder, Generation, Token
+from .decoder.decoder import Decoder
 from .decoder.machinery.options import PerRow
+from .decoder.results import Generation, Token
 from .layers.batches import shard_batch
 from .layers.clipping import GradScaler, clip_grad_norm_
 from .layers.dropout import ParallelDropout

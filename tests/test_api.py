@@ -30,6 +30,7 @@ MODULES = [
     "lablib.policies.rules",
     "lablib.widgets",
     "lablib.exercises",
+    "lablib.kernels",
 ]
 
 # What the manual tells users to read, beyond what the classes in an `__all__` declare. Each key says how a user gets

@@ -22,49 +22,6 @@ print({heavy} & set(sys.modules) - by_torch, threading.active_count(), psutil.Pr
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "set() 1 []\n"
 
 
-def signature(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(parameters))
-
-
-def public_surface():
-    for module in [
-        name
-        for name in (
-            "",
-            ".comm",
-            ".sharding.patterns",
-            ".policies.rules",
-            ".widgets",
-            ".exercises",
-            ".kernels",
-        )
-        if importlib.util.find_spec(f"lablib{name}")
-    ]:
-        module = importlib.import_module(f"lablib{module}")
-        for name in module.__all__:
-            thing, label = getattr(module, name), f"{module.__name__}.{name}"
-            if not inspect.isclass(thing):
-                yield label + (signature(thing) if callable(thing) else "")
-                continue
-            yield label + (signature(thing.__init__) if inspect.isfunction(thing.__init__) else "")
-            ours = [cls for cls in thing.__mro__ if cls.__module__.startswith("lablib")]
-            members = {key for cls in ours for key in [*vars(cls), *inspect.get_annotations(cls)]}
-            for key in sorted(key for key in members if not key.startswith("_")):
-                member = getattr(thing, key, None)
-                yield f"{label}.{key}" + (
-                    signature(member) if inspect.isroutine(member) and callable(member) else ""
-                )
-
-
-def test_the_public_surface_is_the_one_we_promised():
-    """After adding to it on purpose, run with UPDATE_SNAPSHOT=1. A line that has been released must never go."""
-    snapshot, now = ROOT / "tests/public_api.txt", list(public_surface())
-    if os.environ.get("UPDATE_SNAPSHOT"):
-        snapshot.write_text("\n".join(now) + "\n")
-    assert now == snapshot.read_text().splitlines()
-
-
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_cannot_pass_nbval_falsely(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]

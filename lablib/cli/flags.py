@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..decoder.config import Config
-from ..decoder.limits import MOST_ROWS, context_of
+from ..decoder.machinery.limits import MOST_ROWS, context_of
 from ..transport import world
 from .prompts import parse_ids, read_prompts
 

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..decoder.limits import MOST_ROWS
+from ..decoder.machinery.limits import MOST_ROWS
 
 MOST_BYTES = 64 << 20
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it goes first

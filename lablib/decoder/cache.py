@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..kernels.reference import make_rotary_table
 from .config import Config, Share
-from .machinery.memory import cache_bytes, check_room, free_bytes, step_bytes  # noqa: F401 (for cli.generate)
 from .request import Need
 
 
