@@ -36,7 +36,7 @@ from .policies import rules
 from .policies.parallelize import parallelize
 from .policies.policy import Policy, policy_for, register_policy
 from .policies.stages import split_stages
-from .policies.verification import verify
+from .policies.verify import verify
 from .runtime.cluster import Cluster
 from .runtime.errors import DeadlockError, RankError
 from .sharding import patterns

@@ -19,7 +19,7 @@ MOVED = {
     "lablib.decoder.roofline": "lablib.kernels.roofline",
     "lablib.policies.archive": "lablib.checkpoints.archive",
     "lablib.policies.engine._apply_policy": "lablib.policies.parallelize._apply_policy",
-    "lablib.policies.families.GPT2": "lablib.models.families.GPT2",
+    "lablib.policies.families.GPT2": "lablib.models.gpt2.GPT2",
     "lablib.sharding.auto.rules": "lablib.solver.rules",
     "lablib.sharding.auto.strategies": "lablib.solver.strategies",
     "lablib.sharding.cost.ring": "lablib.sharding.cost.ring_cost",

@@ -1,6 +1,6 @@
 """Compare every rank's tensor with the right one, and say how it is wrong, not only that it is.
 
-The exercise checker and `verify` both speak through this.
+The exercise checker and `verify` both get their sentences from here.
 """
 
 import math
@@ -37,8 +37,12 @@ def explain(
             return problem
         tensors[rank] = answer.double()
 
+    # If the layout says that a sum is still owed, it is that sum which must be right.
     owed = layout.mesh[layout.spec.partial]
-    sums = {rank: torch.stack([tensors[peer] for peer in owed.ranks_of(rank)]).sum(0) for rank in tensors}
+    sums = {}
+    for rank in tensors:
+        terms = [tensors[peer] for peer in owed.ranks_of(rank)]
+        sums[rank] = torch.stack(terms).sum(0)
     for rank in sums:
         if not close(sums[rank], blocks[rank]):
             summed = " (summed over its axis)" if owed.size > 1 else ""
@@ -48,24 +52,26 @@ def explain(
 
 def settled(layout: Layout) -> Layout:
     """The same layout once its pending sum has been taken."""
-    return layout.with_spec(str(layout.spec).partition("+")[0])
+    spec_without_sum = str(layout.spec).partition("+")[0]
+    return layout.with_spec(spec_without_sum)
 
 
 def _how(
     rank: int, answers: Mapping[int, Tensor], blocks: Mapping[int, Tensor], layout: Layout, close: Close
 ) -> str:
-    got, want = answers[rank], blocks[rank]
+    """Try each common mistake in turn, and name the first that would give this rank's answer."""
+    got = answers[rank]
+    want = blocks[rank]
     if (want.isfinite() & ~got.isfinite()).any():
         return "holds NaN or infinity."
     if not got.any():
         return "is all zeros."
     for other, block in blocks.items():
         if close(got, block):
-            split = [dim for dim, axes in enumerate(layout.spec.dims) if axes]
-            piece = ("rows", "columns")[split[0]] if len(split) == 1 and got.ndim == 2 else "block"
-            return f"has the {piece} of rank {other}."
+            return f"has the {_word_for_a_block(layout)} of rank {other}."
     for other in answers:
-        if other != rank and torch.equal(blocks[other], want) and close(answers[other], want):
+        should_be_a_copy = other != rank and torch.equal(blocks[other], want)
+        if should_be_a_copy and close(answers[other], want):
             return f"is not the same as rank {other}'s copy, which is right: the replicas have drifted apart."
     return (
         _sum_still_owed(rank, answers, want, layout.mesh, close)
@@ -75,13 +81,27 @@ def _how(
     )
 
 
+def _word_for_a_block(layout: Layout) -> str:
+    split_dims = [dim for dim, axes in enumerate(layout.spec.dims) if axes]
+    is_a_matrix = len(layout.shape) == 2
+    if is_a_matrix and split_dims == [0]:
+        return "rows"
+    if is_a_matrix and split_dims == [1]:
+        return "columns"
+    return "block"
+
+
 def _sum_still_owed(
     rank: int, answers: Mapping[int, Tensor], want: Tensor, mesh: Mesh, close: Close
 ) -> str | None:
     got = answers[rank]
-    for axis in [*range(mesh.ndim), tuple(range(mesh.ndim))]:
+    all_axes = tuple(range(mesh.ndim))
+    candidates: list[int | tuple[int, ...]] = [*all_axes, all_axes]  # each by itself, then all together
+    for axis in candidates:
         terms = [answers[peer] for peer in mesh[axis].ranks_of(rank) if peer in answers]
-        if any(term.shape != got.shape for term in terms) or all(close(term, got) for term in terms):
+        if any(term.shape != got.shape for term in terms):
+            continue
+        if all(close(term, got) for term in terms):  # these are copies, not terms
             continue
         name = repr(mesh.names[axis]) if mesh.names and isinstance(axis, int) else axis
         if close(torch.stack(terms).sum(0), want):
@@ -92,10 +112,13 @@ def _sum_still_owed(
 
 
 def _wrong_scale(got: Tensor, want: Tensor, mesh: Mesh, close: Close) -> str | None:
-    ratio = (got.flatten() @ want.flatten() / want.square().sum()).item()
+    ratio = (got.flatten() @ want.flatten() / want.square().sum()).item()  # the best fit, by least squares
     factor = max(ratio, 1 / ratio) if ratio > 0 else 0
-    by_the_ranks = any(n > 1 and math.isclose(factor, n, rel_tol=0.02) for n in (*mesh.shape, mesh.size))
-    if not (by_the_ranks or want.numel() > 1) or not close(got / ratio, want):
+    rank_counts = [count for count in (*mesh.shape, mesh.size) if count > 1]
+    by_the_ranks = any(math.isclose(factor, count, rel_tol=0.02) for count in rank_counts)
+    if want.numel() <= 1 and not by_the_ranks:  # any one number is a multiple of another
+        return None
+    if not close(got / ratio, want):
         return None
     if ratio < 0:
         return f"is {ratio:.3g} times the answer."
@@ -110,30 +133,36 @@ def _wrong_scale(got: Tensor, want: Tensor, mesh: Mesh, close: Close) -> str | N
 def _but_for_a_bias(
     rank: int, answers: Mapping[int, Tensor], want: Tensor, mesh: Mesh, close: Close
 ) -> str | None:
-    """A bias that is added afterwards hides both of those, but not from the differences between rows."""
+    """A bias that is added afterwards hides a missing sum or a wrong scale. Taking away the mean row removes it."""
     if want.ndim < 2 or want.shape[:-1].numel() < 3:
         return None
-    centred = {peer: _centred(answer) for peer, answer in answers.items()}
-    if close(centred[rank], _centred(want)):
+    answers = {peer: _centred(answer) for peer, answer in answers.items()}
+    want = _centred(want)
+    if close(answers[rank], want):
         return None
-    problem = _sum_still_owed(rank, centred, _centred(want), mesh, close)
-    problem = problem or _wrong_scale(centred[rank], _centred(want), mesh, close)
-    return problem and f"(leaving its bias aside) {problem}"
+    problem = _sum_still_owed(rank, answers, want, mesh, close)
+    if problem is None:
+        problem = _wrong_scale(answers[rank], want, mesh, close)
+    if problem is None:
+        return None
+    return f"(leaving its bias aside) {problem}"
 
 
 def _centred(x: Tensor) -> Tensor:
-    return x - x.flatten(0, -2).mean(0)
+    rows = x.flatten(0, -2)
+    return x - rows.mean(0)
 
 
 def _wrong_values(got: Tensor, want: Tensor, close: Close) -> str:
-    once_sorted = got.flatten().sort().values - want.flatten().sort().values
-    if once_sorted.norm() < 1e-3 * (got - want).norm():
-        return "has the right values in the wrong order."
     error = got - want
-    rows = error.reshape(-1, got.shape[-1] if got.ndim else 1)
-    if len(rows) > 1 and close(got - rows[0], want):
+    error_once_sorted = got.flatten().sort().values - want.flatten().sort().values
+    if error_once_sorted.norm() < 1e-3 * error.norm():
+        return "has the right values in the wrong order."
+    row_length = got.shape[-1] if got.ndim else 1
+    errors_by_row = error.reshape(-1, row_length)
+    if len(errors_by_row) > 1 and close(got - errors_by_row[0], want):
         return "is off by the same vector in every row, as if a bias were counted the wrong number of times."
-    bad = ~torch.isclose(got, want, rtol=1e-5, atol=1e-6)
+    wrong = ~torch.isclose(got, want, rtol=1e-5, atol=1e-6)
     worst = tuple(int(i) for i in torch.unravel_index(error.abs().argmax(), got.shape))
     example = f"At {list(worst)} it has {got[worst]:.4g}, not {want[worst]:.4g}."
-    return f"is wrong in {max(int(bad.sum()), 1)} of {bad.numel()} places. {example}"
+    return f"is wrong in {max(int(wrong.sum()), 1)} of {wrong.numel()} places. {example}"

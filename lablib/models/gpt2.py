@@ -1,0 +1,20 @@
+"""GPT-2: the policy that splits it over "tp"."""
+
+from ..policies.policy import Policy, register_policy
+from ..policies.rules import Attention, Column, Dropout, Row, Vocab
+
+GPT2 = Policy({
+    "*wte": Vocab(),
+    # Attention cuts its fused output into q, k and v every `split_size` features, so that number must shrink.
+    "*.attn": Attention(dropout="attn_dropout.p", heads="n_head", shrink=("split_size", "num_heads")),
+    "*.attn.c_attn": Column(heads="n_head", parts=3),  # all of q, then k, then v: each is split by itself
+    "*.attn.c_proj": Row(heads="n_head"),
+    "*.mlp.c_fc": Column(),
+    "*.mlp.c_proj": Row(),
+    "*drop": Dropout(),
+    "*dropout": Dropout(),
+    "*.attn_dropout": Dropout(split=True),             # it sees only this rank's heads. The later pattern wins
+})  # fmt: skip
+
+register_policy("GPT2LMHeadModel", GPT2 | {"lm_head": Column(gather_output=True)})
+register_policy("GPT2Model", GPT2)

@@ -1,0 +1,1 @@
+"""The plumbing behind the families' files."""
