@@ -84,8 +84,8 @@ def wrong_block(block):
     block.up.weight.data = comm.send_recv(block.up.weight.data, AXIS, dst=1 - rank(), src=1 - rank())
 
 
-def drift(by):
-    return lambda block: block.norm.bias.data.add_(by * rank())
+def drift(name, by):
+    return lambda block: block.norm.get_parameter(name).data.add_(by * rank())
 
 
 def softmax_in_the_parent(block):
@@ -129,8 +129,9 @@ BUGS = {
         "plain comm call",
     ),
     "wrong block": (None, wrong_block, "1.up.weight", "has the rows of rank 1"),
-    "drift": (None, drift(0.1), "1.norm.bias", "drifted"),
-    "slight drift": (None, drift(1e-9), "1.norm.bias", "last digits"),
+    "drift": (None, drift("bias", 0.1), "1.norm.bias", "drifted"),
+    "slight drift from zero": (None, drift("bias", 1e-9), "1.norm.bias", "drifted"),
+    "slight drift": (None, drift("weight", 1e-6), "1.norm.weight", "last digits"),
     "softmax of a block": (softmax, None, "1.act", "is wrong in"),
     "softmax in the parent": (softmax_in_the_parent, softmax_in_the_parent, "1.down", "before the call"),
     "whole weight on a block": (prelu, None, "1.act.weight", "is still owed"),
