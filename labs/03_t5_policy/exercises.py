@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from lablib import Layout, Mesh, Policy, T5Masks, comm, device, layout_of, parallelize, policy_for
-from lablib.exercises import Budget, Exercise, Puzzle
-from lablib.runtime.cluster import cluster_of
+from lablib.exercises import Budget, Exercise, Puzzle, cluster_of
 
 SOLUTIONS = Path(__file__).with_name("solutions.py")
 exercise, puzzle = partial(Exercise, solutions=SOLUTIONS), partial(Puzzle, solutions=SOLUTIONS)
