@@ -13,7 +13,7 @@ from common import heading, report, seconds
 
 from lablib import Cluster, Decoder, Mesh
 from lablib.cli import bench, peers
-from lablib.decoder.hub import open_checkpoint
+from lablib.decoder.machinery.checkpoint import open_checkpoint
 
 NEW, ROUNDS = 32, 5
 PROMPTS = ["Hello,", "The capital of France is", "def fibonacci(n):", "In 1969, two astronauts"]

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,20 +41,32 @@ def write_shards(path: Path, tensors: dict[str, Tensor]) -> str:
 
 
 def commit(folder: Path, data: str, contents: dict[str, Any]) -> None:
-    """Make the files in `folder / data` the checkpoint, and only then remove those of earlier saves."""
-    unseen = [name for name in contents["files"] if not (folder / data / name).exists()]
-    if unseen:
-        raise OSError(f"the first rank cannot see {unseen[0]}; use a folder that all hosts share")
-    draft = folder / data / MANIFEST
-    contents = {"data": data, **contents}
-    draft.write_text(json.dumps({"version": VERSION, "sha256": _digest(contents), "contents": contents}))
-    flush(draft)
-    flush(draft.parent)
-    os.replace(draft, folder / MANIFEST)
+    """Make the files that the ranks wrote in the subfolder `data` the checkpoint. `contents` describes them."""
+    subfolder = folder / data
+    _check_all_are_there(subfolder, contents["files"])
+
+    draft = subfolder / MANIFEST
+    draft.write_text(_manifest_text(data, contents))
+    flush(draft)  # wait until it is on the disk
+    flush(subfolder)
+
+    os.replace(draft, folder / MANIFEST)  # before this line the old checkpoint holds, and after it the new
     flush(folder)
-    for old in _data_folders(folder):
-        if old.name != data:
-            _remove(old)
+
+    for other in _data_folders(folder):  # only now is it safe to remove earlier saves
+        if other != subfolder:
+            _remove(other)
+
+
+def _check_all_are_there(subfolder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if not (subfolder / name).exists():
+            raise OSError(f"the first rank cannot see {name}; use a folder that all hosts share")
+
+
+def _manifest_text(data: str, contents: dict[str, Any]) -> str:
+    contents = {"data": data, **contents}
+    return json.dumps({"version": VERSION, "sha256": _digest(contents), "contents": contents})
 
 
 def discard(folder: Path, data: str) -> None:

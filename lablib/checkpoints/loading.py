@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..comm import Mesh
@@ -22,10 +21,14 @@ from ..sharding.placement import layout_of
 from ..transport import world
 from ..transport.transformers_internals import from_config, kept_in_float32, no_init_weights, optional_keys
 from .files import locked
-from .hub import SAFETENSORS, TOKENIZER, cached_or_download, is_hub_name, read_json, weight_files
+from .hub import SAFETENSORS, TOKENIZER, Wanted, is_hub_name, local_folder, read_json, weight_files
+from .reader import Reader, open_weights
 from .state import names_of
 
 _FILES = ["config.json", "generation_config.json", *SAFETENSORS, *TOKENIZER]
+_DAMAGED = (
+    "{path} is missing or damaged ({error}). Download it again, or convert the model with save_pretrained."
+)
 _OLD_NAMES = {
     "lm_head.weight": "embed_out.weight",
     "LayerNorm.weight": "LayerNorm.gamma",
@@ -56,7 +59,7 @@ def load_sharded(
     with ExitStack() as files:
         with locked(folder, shared=True):  # an export may be replacing the files
             model = _without_weights(folder, model_class, dtype)
-            stored = _open(folder, files)
+            stored = open_weights(folder, keep_open=files, damaged=_DAMAGED)
         origin = name_or_folder if is_hub_name(name_or_folder) else folder.resolve()
         model.name_or_path = str(origin)  # where export_pretrained finds the tokenizer
         model.config.name_or_path = model.name_or_path
@@ -72,8 +75,9 @@ def load_sharded(
         else:
             split_over_tp(model, mesh, policy, gather_logits)
         for name, parameter in model.named_parameters():
-            whole = stored[keys[name]].get_tensor(keys[name])  # mapped, not read
-            set_data(parameter, layout_of(parameter).shard(whole).to(world.device(), dtypes[name]))
+            block = stored.map(keys[name]).read(layout_of(parameter), dtype=dtypes[name])
+            set_data(parameter, block.to(world.device()))
+            del block  # on a GPU it is a second copy, which need not wait for the next
     model.to(world.device())  # the buffers
     if staged:
         return stages
@@ -105,13 +109,13 @@ def _without_weights(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def _load_buffers(model: Any, stored: dict[str, Any], dtypes: dict[str, torch.dtype]) -> None:
+def _load_buffers(model: Any, stored: Reader, dtypes: dict[str, torch.dtype]) -> None:
     """All that is saved and is no parameter. It is small, and whole on every rank."""
     state = model.state_dict(keep_vars=True)
     for name in state:
         key = _key_of(name, model, stored)
         if key and name.endswith("_extra_state"):
-            model.get_submodule(name.rpartition(".")[0]).set_extra_state(stored[key].get_tensor(key).clone())
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(stored.map(key).read())
 
     names = names_of(state)
     optional = optional_keys(model)
@@ -121,7 +125,7 @@ def _load_buffers(model: Any, stored: dict[str, Any], dtypes: dict[str, torch.dt
         key = _first_key(names[buffer], model, stored)
         if key:
             _check_shape(key, stored, buffer)
-            buffer.data = stored[key].get_tensor(key).to(buffer.device, dtypes[name], copy=True)
+            buffer.data = stored.map(key).read(dtype=dtypes[name]).to(buffer.device)
         elif not any(re.search(pattern, name) for pattern in optional):
             missing.append(name)
     if missing:
@@ -143,16 +147,14 @@ def _dtypes(model: Any, wanted: torch.dtype) -> dict[str, torch.dtype]:
     return dtypes
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
     if parameter is None or parameter.is_meta:
         return parameter
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _folder(name_or_folder: str | Path) -> Path:
-    folder = Path(name_or_folder).expanduser()
-    if is_hub_name(name_or_folder):
-        folder = cached_or_download(str(name_or_folder), _FILES, _is_complete)
+    folder = local_folder(name_or_folder, Wanted(_FILES, _is_complete), missing_ok=True)
     if not (folder / "config.json").is_file():
         advice = "for a run saved by save_checkpoint, use load_checkpoint"
         raise FileNotFoundError(f"{folder} has no config.json, so it is not a pretrained model; {advice}")
@@ -163,20 +165,7 @@ def _is_complete(folder: Path) -> bool:
     return all(map(Path.exists, [folder / "config.json", *weight_files(folder, "model.safetensors")]))
 
 
-def _open(folder: Path, files: ExitStack) -> dict[str, Any]:
-    """For each stored tensor's key, its open file."""
-    stored: dict[str, Any] = {}
-    for path in weight_files(folder, "model.safetensors"):
-        try:
-            file = files.enter_context(safe_open(path, "pt"))
-        except (OSError, SafetensorError) as error:
-            advice = "Download it again, or convert the model with save_pretrained."
-            raise ValueError(f"{path} is missing or damaged ({error}). {advice}") from None
-        stored |= dict.fromkeys(file.keys(), file)
-    return stored
-
-
-def _find_keys(model: Any, stored: dict[str, Any]) -> dict[str, str]:
+def _find_keys(model: Any, stored: Reader) -> dict[str, str]:
     """The stored key of each parameter. The files, not the config, decide which weights are tied."""
     keys = {}
     for parameter, names in names_of(dict(model.named_parameters(remove_duplicate=False))).items():
@@ -188,7 +177,7 @@ def _find_keys(model: Any, stored: dict[str, Any]) -> dict[str, str]:
         _check_shape(first, stored, parameter)
         for name in names:
             key = _key_of(name, model, stored) or first
-            if key != first and not torch.equal(stored[key].get_tensor(key), stored[first].get_tensor(first)):
+            if key != first and not stored.map(key).equals(stored.map(first)):
                 owner, _, attribute = name.rpartition(".")
                 untied = nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
                 setattr(model.get_submodule(owner), attribute, untied)
@@ -196,19 +185,22 @@ def _find_keys(model: Any, stored: dict[str, Any]) -> dict[str, str]:
     return keys
 
 
-def _key_of(name: str, model: Any, stored: dict[str, Any]) -> str | None:
+def _key_of(name: str, model: Any, stored: Reader) -> str | None:
     prefix = f"{model.base_model_prefix}."
     older = [name.removesuffix(new) + old for new, old in _OLD_NAMES.items() if name.endswith(new)]
-    forms = [key for form in (name, *older) for key in (form, form.removeprefix(prefix), prefix + form)]
-    return next((key for key in forms if key in stored), None)
+    for form in name, *older:
+        for key in form, form.removeprefix(prefix), prefix + form:
+            if key in stored:
+                return key
+    return None
 
 
-def _first_key(names: list[str], model: Any, stored: dict[str, Any]) -> str | None:
+def _first_key(names: list[str], model: Any, stored: Reader) -> str | None:
     keys = (_key_of(name, model, stored) for name in names)
     return next(filter(None, keys), None)
 
 
-def _check_shape(key: str, stored: dict[str, Any], tensor: Tensor) -> None:
-    shape = tuple(stored[key].get_slice(key).get_shape())
+def _check_shape(key: str, stored: Reader, tensor: Tensor) -> None:
+    shape = stored.shapes[key]
     if shape != tensor.shape:
         raise ValueError(f"{key} is stored as {shape}, but config.json makes it {tuple(tensor.shape)}")

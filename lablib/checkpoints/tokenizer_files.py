@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .files import checksum, flush
-from .hub import TOKENIZER, VOCABULARIES, cached_or_download, download, is_hub_name
+from .hub import TOKENIZER, VOCABULARIES, Wanted, download, is_hub_name, local_folder
 
 _RECORD = ".tokenizer.sha256"  # what exports have put in a folder, to tell it from the user's own
 
@@ -33,9 +33,7 @@ def open_tokenizer(given: object) -> Any:
         return given
     if not isinstance(given, str | Path):
         raise TypeError(f"tokenizer= takes transformers' tokenizer, a folder or a hub name; got {given!r}")
-    folder = Path(given).expanduser()
-    if is_hub_name(given):
-        folder = cached_or_download(str(given), [*TOKENIZER, "config.json"], _has_vocabulary)
+    folder = local_folder(given, Wanted([*TOKENIZER, "config.json"], _has_vocabulary), missing_ok=True)
     if not has_tokenizer(folder):
         raise ValueError(f"{given} holds no tokenizer; give tokenizer= a folder or a hub name that has one")
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -48,9 +46,8 @@ def source_of(origin: str) -> Path | None:
     folder = Path(origin).expanduser()
     if is_hub_name(origin):
         with suppress(ValueError):
-            folder = download(
-                origin, [], cached=True
-            )  # if not, it was a folder: fetch no stranger of that name
+            # If it is not in the cache, it was a folder: fetch no stranger of that name.
+            folder = download(origin, [], cached=True)
             if not _has_vocabulary(folder):
                 folder = download(origin, TOKENIZER)
     return folder if has_tokenizer(folder) else None

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from tqdm import trange
 
-from ..decoder.checkpoint import Checkpoint
 from ..decoder.decoder import Decoder
-from ..decoder.hub import open_checkpoint
+from ..decoder.machinery.checkpoint import Checkpoint, open_checkpoint
 from ..decoder.machinery.limits import check_length, context_of
 from ..kernels import roofline
 from ..transport import world

@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..checkpoints.hub import download
-from ..decoder.hub import TOKENIZER_FILES
+from ..decoder.machinery.text import TOKENIZER_FILES
 
 _WHOLE = ["config.json", "generation_config.json", "model.safetensors"]
 _WHOLE += [*TOKENIZER_FILES, "special_tokens_map.json", "spiece.model"]

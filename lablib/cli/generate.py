@@ -17,13 +17,13 @@ import torch
 from ..comm import Mesh
 from ..decoder.config import Config, Share
 from ..decoder.decoder import Decoder
-from ..decoder.hub import open_checkpoint
+from ..decoder.machinery.checkpoint import open_checkpoint
 from ..decoder.machinery.limits import check_length, check_rows
 from ..decoder.machinery.memory import cache_bytes, check_room, free_bytes, step_bytes
 from ..decoder.machinery.options import PerRow, requests
+from ..decoder.machinery.text import Tokenizer, tokenizer_for
 from ..decoder.request import Request
 from ..decoder.results import Generation
-from ..decoder.text import Tokenizer, tokenizer_for
 from ..runtime.cluster import Cluster
 from ..transport import world
 from . import flags

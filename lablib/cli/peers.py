@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..decoder.checkpoint import Checkpoint, shapes
 from ..decoder.decoder import Decoder
+from ..decoder.machinery.checkpoint import Checkpoint
 from ..transport import world
 
 Engine = Callable[[list[list[int]], int], list[list[int]]]
@@ -107,7 +107,7 @@ def _write_gguf(files: Checkpoint, path: Path, kind: str) -> None:
     out.add_layer_norm_eps(config.eps)
     out.add_vocab_size(config.vocabulary)
     out.add_tokenizer_model("none")
-    for name, shape in shapes(config):
+    for name, shape in config.shapes().items():
         tensor = files.read(name).float()
         if "query_key_value" in name:  # it wants all q, then all k, then all v
             tensor = tensor.unflatten(0, (config.heads, 3, -1)).transpose(0, 1).reshape(shape)

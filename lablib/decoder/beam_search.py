@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from ..kernels.reference import Kernels
+from .machinery.text import Tokenizer
 from .request import Request
 from .sampling import penalise
 from .search import IMPOSSIBLE, Beam, Candidate, Search, possible
-from .text import Tokenizer
 
 
 class BeamSearch(Search):

@@ -15,17 +15,17 @@ from ..transport import world
 from . import loop
 from .beam_search import BeamSearch
 from .cache import Cache
-from .hub import open_checkpoint
+from .machinery.checkpoint import open_checkpoint
 from .machinery.inputs import Row, check_own_kernels, read_rectangle, takes_encoding_as_keywords
 from .machinery.limits import MOST_MICROBATCHES, check_microbatches, check_rows
 from .machinery.memory import cache_bytes, check_every_rank, free_bytes, step_bytes
 from .machinery.options import PerRow, requests
+from .machinery.text import Tokenizer, tokenizer_for
 from .model import Model
 from .request import Need
 from .results import Generation, Token, as_generation, as_tokens
 from .search import Search
 from .step import Step
-from .text import Tokenizer, tokenizer_for
 from .weights import Weights
 
 Encoding = Mapping[str, object]  # a tokenizer's output: input_ids, and perhaps an attention_mask

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .machinery.text import Tokenizer
 from .search import Search
-from .text import Tokenizer
 
 Snapshot = list[
     tuple[tuple[int, ...], float]

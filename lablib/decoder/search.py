@@ -11,9 +11,9 @@ from torch import Tensor
 from .. import comm
 from ..comm import Mesh
 from ..kernels.reference import Kernels
+from .machinery.text import Tokenizer
 from .request import Request
 from .sampling import distribution, draw, ends_with, penalise
-from .text import Tokenizer
 
 
 class Beam(NamedTuple):

@@ -7,9 +7,9 @@ import ipywidgets as w
 import numpy as np
 
 from ..decoder.decoder import Decoder
+from ..decoder.machinery.text import Tokenizer
 from ..decoder.request import Options
 from ..decoder.sampling import distribution
-from ..decoder.text import Tokenizer
 from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture
 

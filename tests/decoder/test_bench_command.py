@@ -7,7 +7,7 @@ from oracle import PROMPTS
 
 from lablib import cli
 from lablib.cli import peers
-from lablib.decoder.hub import open_checkpoint
+from lablib.decoder.machinery.checkpoint import open_checkpoint
 
 
 def test_it_reports_every_round_of_every_engine(tiny, capsys):

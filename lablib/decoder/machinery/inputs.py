@@ -15,8 +15,8 @@ from torch import Tensor
 from ...kernels import Kernels
 from ...transport import world
 from ..config import Config
-from ..text import Tokenizer
 from .limits import MOST_ROWS, MOST_TOKENS, check_length, check_tokens, context_of
+from .text import Tokenizer
 
 Method = TypeVar("Method", bound=Callable[..., object])
 # Python iterates over all of these, but gives characters, bytes, keys or an arbitrary order.

@@ -12,9 +12,9 @@ import torch
 
 from ..config import Config
 from ..request import Options, Request
-from ..text import Tokenizer
 from .inputs import listed, read_row, split_batch, token_ids
 from .limits import MOST_ROWS, check_length, check_tokens, context_of
+from .text import Tokenizer
 
 
 @dataclass(frozen=True, init=False)

@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checkpoints.hub import cached_or_download
-from .hub import TOKENIZER_FILES, has_tokenizer
+from ...checkpoints.hub import Wanted, local_folder
 
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
 _PIECE = 1 << 16  # characters
 
 
@@ -16,12 +16,12 @@ class Tokenizer:
     def __init__(self, name_or_folder: str | Path) -> None:
         import tokenizers
 
-        if not (folder := Path(name_or_folder).expanduser()).is_dir():
-            folder = cached_or_download(str(name_or_folder), TOKENIZER_FILES, has_tokenizer)
+        folder = local_folder(name_or_folder, Wanted(TOKENIZER_FILES, has_tokenizer))
         if not has_tokenizer(folder):
             raise ValueError(f"{name_or_folder} has no tokenizer.json and no vocab.json")
+        path = folder / "tokenizer.json"
         try:
-            if (path := folder / "tokenizer.json").exists():  # which saves importing transformers
+            if path.exists():  # which saves importing transformers
                 self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
             else:
                 from transformers import GPTNeoXTokenizer
@@ -61,4 +61,12 @@ class Tokenizer:
 
 def tokenizer_for(checkpoint: Path, named: str | Path | None) -> Tokenizer | None:
     """The one that was named, or else the checkpoint's own if it has one."""
-    return Tokenizer(named or checkpoint) if named or has_tokenizer(checkpoint) else None
+    if named:
+        return Tokenizer(named)
+    if has_tokenizer(checkpoint):
+        return Tokenizer(checkpoint)
+    return None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "vocab.json").exists()

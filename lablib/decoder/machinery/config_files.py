@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import numpy as np
+import torch
 
-from ..checkpoints.hub import AGAIN
-from .config import ACTIVATIONS, Config
+from ...checkpoints.hub import AGAIN
+from ..config import ACTIVATIONS, Config
 
 _REQUIRED = object()
 _SYNONYMS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh") | {"swish": "silu"}
+_INI_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _ROPE_KEYS = "rope_type", "type", "rope_theta", "partial_rotary_factor"
 
 
@@ -107,11 +108,11 @@ def read_config_json(path: Path) -> JsonConfig:
     return JsonConfig(config, file.flag("tie_word_embeddings", False), file.flag("attention_bias", True))
 
 
-def read_config_ini(path: Path) -> tuple[Config, np.dtype]:
+def read_config_ini(path: Path) -> tuple[Config, torch.dtype]:
     """FasterTransformer's [gptneox] section, and the type of the arrays beside it."""
     file = Settings(path, _parse_ini(path))
-    kind = file.get("weight_data_type")
-    if kind not in ("fp32", "fp16"):
+    kind = str(file.get("weight_data_type"))
+    if kind not in _INI_DTYPES:
         file.expected("weight_data_type", "fp32 or fp16")
     head_size = file.whole("size_per_head")
     vocabulary = file.whole("vocab_size")
@@ -138,11 +139,11 @@ def read_config_ini(path: Path) -> tuple[Config, np.dtype]:
     for value, keys in fixed.items():
         for key in keys:
             file.only(key, value, f"this format always has {value}: load the model's transformers folder")
-    return config, np.dtype("<f4" if kind == "fp32" else "<f2")
+    return config, _INI_DTYPES[kind]
 
 
 def _rotary(file: Settings, head_size: int) -> tuple[int, float]:
-    """How many features of a head are turned, and the base of the angles. Each has had three spellings."""
+    """How many features of a head are rotated, and the base of the angles. Each has had three spellings."""
     section = "rope_scaling" if file.get("rope_scaling", None) else "rope_parameters"
     values = file.get(section, None) or {}
     if not isinstance(values, dict):
@@ -163,7 +164,7 @@ def _rotary(file: Settings, head_size: int) -> tuple[int, float]:
     rotary = int(head_size * fraction)
     if rotary % 2:
         key = f"{section}.partial_rotary_factor" if "partial_rotary_factor" in values else "rotary_pct"
-        file.refuse(key, f"turns {rotary} of a head's {head_size} features, and must turn an even number")
+        file.refuse(key, f"rotates {rotary} of a head's {head_size} features, and must rotate an even number")
     return rotary, base
 
 
