@@ -12,8 +12,10 @@ from models import bytes_by_axis, measure_training
 from transformers import GPTNeoXConfig, T5Config, T5ForConditionalGeneration
 
 from lablib import HARDWARE, Decoder, Hardware, Mesh, Schedule, plan_decoding, plan_training, trace, widgets
-from lablib.planner.deployment import pipeline_seconds
-from lablib.planner.work import Shard, neox_training, t5_training
+from lablib.planner.neox import neox_training
+from lablib.planner.t5 import t5_training
+from lablib.planner.timing import pipeline_seconds
+from lablib.planner.work import Rank
 
 NEOX_20B = GPTNeoXConfig()
 T5_11B = T5Config(d_model=1024, d_kv=128, d_ff=65536, num_layers=24, num_heads=128)
@@ -103,7 +105,7 @@ def test_the_flops_are_those_that_torch_counts(family):
         part.set_attn_implementation("eager")  # the counter misses fused attention on a CPU
     with FlopCounterMode(display=False) as counter:
         model(ids, **({"decoder_input_ids": ids[:, :16]} if "t5" in family else {}))
-    sizes = model.config, Shard(1, 4), 1, 2, 32
+    sizes = model.config, Rank(1, 4), 1, 2, 32
     (stage,) = t5_training(*sizes, 16) if "t5" in family else neox_training(*sizes)
     masked = 0 if "t5" in family else 9 * 2 * 64 * 32 * 144  # eager attention computes what a fused one skips
     assert stage.flops + masked == pytest.approx(counter.get_total_flops(), rel=1e-3)

@@ -7,6 +7,7 @@ and https://glennklockwood.com/garden/processors/A100. Their efficiency is an as
 from dataclasses import dataclass
 
 from ..comm import LINKS, Mesh
+from .machinery.checks import check_link, check_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,23 +24,28 @@ class Hardware:
 
     def __post_init__(self) -> None:
         for name in "memory", "flops", "bandwidth", "efficiency", "per_server":
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} is a positive number, not {getattr(self, name)!r}")
-        for link in self.inside, self.between:
-            if not (link in LINKS if isinstance(link, str) else isinstance(link, tuple) and len(link) == 2):
-                raise ValueError(f"a link is one of {list(LINKS)}, or (alpha, beta); got {link!r}")
+            check_positive(name, getattr(self, name))
+        check_link(self.inside)
+        check_link(self.between)
 
     def seconds(self, flops: float, nbytes: float) -> float:
         """The roofline: arithmetic and reading overlap, so the slower of the two decides."""
-        return max(flops / self.flops, nbytes / self.bandwidth) / self.efficiency
+        arithmetic = flops / self.flops
+        reading = nbytes / self.bandwidth
+        return max(arithmetic, reading) / self.efficiency
 
     def mesh(self, dp: int, pp: int, tp: int) -> Mesh:
         """Ranks fill the servers in order. An axis gets the fast link if none of its groups leaves a server."""
         size = dp * pp * tp
-        local = [size <= self.per_server or self.per_server % span == 0 for span in (size, pp * tp, tp)]
-        links = [self.inside if fast else self.between for fast in local]
-        alpha, beta = zip(*(LINKS[link][:2] if isinstance(link, str) else link for link in links))
-        return Mesh(dp=dp, pp=pp, tp=tp, alpha=alpha, beta=beta)
+        alphas = []
+        betas = []
+        for span in size, pp * tp, tp:  # each group of "dp", "pp" or "tp" lies within so many adjacent ranks
+            stays_inside = size <= self.per_server or self.per_server % span == 0
+            link = self.inside if stays_inside else self.between
+            alpha, beta = _alpha_and_beta(link)
+            alphas.append(alpha)
+            betas.append(beta)
+        return Mesh(dp=dp, pp=pp, tp=tp, alpha=alphas, beta=betas)
 
 
 HARDWARE = {
@@ -47,3 +53,17 @@ HARDWARE = {
     "H100, Ethernet": Hardware(memory=80e9, flops=989e12, bandwidth=3.35e12, between="ethernet"),
     "A100 40 GB": Hardware(memory=40e9, flops=312e12, bandwidth=1.555e12, inside=(3.4e-6, 1 / 300e9)),
 }
+
+
+def find_hardware(hardware: str | Hardware) -> Hardware:
+    if isinstance(hardware, Hardware):
+        return hardware
+    if isinstance(hardware, str) and hardware in HARDWARE:
+        return HARDWARE[hardware]
+    raise ValueError(f"hardware is a Hardware(...) or one of {list(HARDWARE)}, not {hardware!r}")
+
+
+def _alpha_and_beta(link: str | tuple[float, float]) -> tuple[float, float]:
+    if isinstance(link, str):
+        return LINKS[link].alpha, LINKS[link].beta
+    return link

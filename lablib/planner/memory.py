@@ -1,14 +1,18 @@
 """What one rank holds while it trains."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..policies.parallelize import check_mesh
-from .limits import check_config, check_counts
-from .work import Shard, neox_training
+from .machinery.checks import check_estimate
+from .neox import neox_training
+from .work import Rank, Work, divide_up
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 class Memory(NamedTuple):
@@ -21,18 +25,20 @@ class Memory(NamedTuple):
 
 
 def training_memory(weights: int, activations: int, itemsize: int, dp: int, zero: int) -> Memory:
-    # Half precision would lose small updates, so the optimiser works on three float32 numbers for each weight.
-    optimizer, part = 2 * itemsize if itemsize >= 4 else 12, -(-weights // dp)
+    """`weights` is a count, and `activations` is in bytes. Each ZeRO stage splits one more thing over "dp"."""
+    # Half precision would lose small updates, so there Adam keeps three float32 numbers for each weight.
+    optimizer_bytes = 2 * itemsize if itemsize >= 4 else 3 * 4
+    split = divide_up(weights, dp)
     return Memory(
-        itemsize * (part if zero >= 3 else weights),
-        itemsize * (part if zero >= 2 else weights),
-        optimizer * (part if zero >= 1 else weights),
-        activations,
+        weights=itemsize * (split if zero >= 3 else weights),
+        gradients=itemsize * (split if zero >= 2 else weights),
+        optimizer=optimizer_bytes * (split if zero >= 1 else weights),
+        activations=activations,
     )
 
 
 def estimate_memory(
-    config: Any,
+    config: "PreTrainedConfig",
     mesh: Mesh,
     *,
     rank: int = 0,
@@ -48,22 +54,26 @@ def estimate_memory(
     """
     check_mesh(mesh, "estimate_memory", ("dp", "tp", "pp"))
     schedule = schedule or Schedule.gpipe(mesh["pp"].size, 1)
-    tp, position, count = mesh["tp"], mesh["pp"].index_of(rank), len(schedule.placement)
-    if config.model_type != "gpt_neox" or zero not in range(4) or len(schedule.rows) != mesh["pp"].size:
-        raise ValueError(
-            "this takes a GPT-NeoX config, a ZeRO stage from 0 to 3, and a schedule with a row per pp rank"
-        )
-    if tp.size > config.num_attention_heads or count > config.num_hidden_layers:
-        raise ValueError(
-            f"the model has only {config.num_attention_heads} heads and {config.num_hidden_layers} layers"
-        )
-    check_config(config)
-    check_counts(tokens=tokens)
-    stages = neox_training(config, Shard(tp.size, dtype.itemsize, tp.index_of(rank)), count, 1, tokens)
-    mine = [stage for stage, home in zip(stages, schedule.placement) if home == position]
-    weights = sum(stage.weights - stage.tied for stage in mine) + max(stage.tied for stage in mine)
-    live = peak = 0
-    for action in schedule.rows[position]:
-        live += {"F": 1, "B": -1, "W": 0}[action.kind] * stages[action.stage].kept
-        peak = max(peak, live)
-    return training_memory(weights, peak, dtype.itemsize, mesh["dp"].size, zero)
+    pp_index = mesh["pp"].index_of(rank)
+    check_estimate(config, mesh, schedule, tokens, zero)
+
+    tp_rank = Rank(mesh["tp"].size, dtype.itemsize, mesh["tp"].index_of(rank))
+    stages = neox_training(config, tp_rank, pp=len(schedule.placement), rows=1, length=tokens)
+    own_stages = [stage for stage, place in zip(stages, schedule.placement) if place == pp_index]
+    untied = sum(stage.weights - stage.tied for stage in own_stages)
+    tied = max(stage.tied for stage in own_stages)  # held once, even if two of this rank's stages use it
+    activations = _peak_activations(stages, schedule, pp_index)
+    return training_memory(untied + tied, activations, dtype.itemsize, mesh["dp"].size, zero)
+
+
+def _peak_activations(stages: list[Work], schedule: Schedule, pp_index: int) -> int:
+    """A forward pass saves its activations, and they stay until its backward pass."""
+    held = 0
+    peak = 0
+    for action in schedule.rows[pp_index]:
+        if action.kind == "F":
+            held += stages[action.stage].kept
+        elif action.kind == "B":
+            held -= stages[action.stage].kept
+        peak = max(peak, held)
+    return peak

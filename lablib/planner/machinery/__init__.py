@@ -1,0 +1,1 @@
+"""The plumbing under `planner`. No lesson needs it."""
