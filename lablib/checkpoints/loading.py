@@ -147,7 +147,7 @@ def _dtypes(model: Any, wanted: torch.dtype) -> dict[str, torch.dtype]:
     return dtypes
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     if parameter is None or parameter.is_meta:
         return parameter
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

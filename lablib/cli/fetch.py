@@ -48,7 +48,8 @@ def run(args: Namespace) -> None:
             download(name, patterns)
         size = sum(path.stat().st_size for path in cached(name))
         print(f"{name:<38}{f'{math.ceil(size / 1e6):6} MB' if size else '  missing'}", flush=True)
-    if missing := [name for name in MODELS if not cached(name)]:
+    missing = [name for name in MODELS if not cached(name)]
+    if missing:
         raise OSError(
             f"{constants.HF_HUB_CACHE} lacks {len(missing)} of the {len(MODELS)} models. "
             "Run `lablib fetch` with a network, and with HF_HUB_OFFLINE unset."
