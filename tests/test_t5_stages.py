@@ -20,7 +20,7 @@ from lablib import (
     split_stages,
     vocab_parallel_cross_entropy,
 )
-from lablib.models.t5_stage import place_t5_layers
+from lablib.models.t5_pipeline import place_t5_layers
 
 T5, FORMS = "T5ForConditionalGeneration", ["dense", "unfused", "compact"]
 SOURCE, TARGET = [7, 3, 5, 1], [2, 5, 5, 1]

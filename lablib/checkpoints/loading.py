@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ..comm import Mesh
 from ..layers.record import Record
 from ..pipeline.schedule import Schedule
-from ..policies.parallelize import check_mesh, split_over_tp
+from ..policies.machinery.checks import check_mesh
+from ..policies.parallelize import split_over_tp
 from ..policies.rules import Rule
 from ..policies.stages import split_stages
 from ..sharding.machinery.parameters import set_data

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..comm import Mesh
 from ..sharding.layout import deal
 from .machinery.checks import count_rows
-from .machinery.labels import IGNORED, Deal, Labels
+from .machinery.labels import IGNORED, Labels, ShardedBatch
 
 Batch = TypeVar("Batch")
 
@@ -58,7 +58,7 @@ def _own_labels(labels: Tensor, own_rows: slice, sizes: list[int]) -> Labels:
     whole = labels.clone()
     targets = [int((share != IGNORED).sum()) for share in whole.split(sizes)]
     uneven = len(set(targets)) > 1
-    return Labels.of(whole[own_rows].clone(), whole, Deal(replicas=len(sizes), uneven=uneven))
+    return Labels.of(whole[own_rows].clone(), whole, ShardedBatch(replicas=len(sizes), uneven=uneven))
 
 
 def _has_rows(value: object, rows: int) -> bool:
@@ -66,11 +66,3 @@ def _has_rows(value: object, rows: int) -> bool:
     if isinstance(value, Tensor):
         return value.ndim > 0 and len(value) == rows
     return isinstance(value, list) and len(value) == rows
-
-
-def warn_of_unequal_means(way_out: str) -> None:
-    warnings.warn(
-        "the parts of this batch count different numbers of targets, so the mean of their mean losses is not "
-        f"the whole batch's, and nor are the gradients. {way_out}",
-        stacklevel=2,
-    )

@@ -13,7 +13,7 @@ from ..sharding.machinery.guards import parameters_of
 from ..sharding.placement import is_dtensor, placement_of
 from ..transport import world
 from ..transport.torch_internals import ScalerThatAsks
-from .base import peers
+from .blocks import peers
 from .machinery.norms import norm_of, refuse_flattened, scale_gradients, zero_norm
 from .record import mesh_of
 

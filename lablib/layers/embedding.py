@@ -11,7 +11,7 @@ from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.lookup import embed_own_ids
 from ..sharding.machinery.parameters import shard_parameter
-from .base import build_whole, split_layout
+from .blocks import build_whole, split_layout
 from .machinery.modules import Options, ParallelEmbedding
 from .machinery.takeover import Ends
 

@@ -17,7 +17,7 @@ from ..sharding import patterns
 from ..sharding.layout import in_part_order
 from ..sharding.machinery.parameters import owes_a_sum, shard_parameter
 from ..sharding.placement import whole_layout
-from .base import Parts, build_whole, split_layout
+from .blocks import Parts, build_whole, split_layout
 from .machinery.modules import Options, ParallelLinear
 from .machinery.takeover import Ends
 

@@ -15,7 +15,7 @@ from ..sharding.machinery.parameters import owes_a_sum, place, table_of
 from ..sharding.placement import Placement, placement_of, whole_layout
 from ..transport.groups import check_axis
 from ..transport.torch_internals import eager
-from .base import peers
+from .blocks import peers
 from .gradients import reduce_gradients
 from .machinery.copies import agree_on_copies, is_new, warn_of_adapters
 from .machinery.random_layers import replace_plain_dropouts
@@ -49,7 +49,7 @@ class Record(ModelTracker):
         place(parameter, placement)
         return placement
 
-    def settle(self) -> list[nn.Parameter]:
+    def agree_on_new_weights(self) -> list[nn.Parameter]:
         """Before a forward pass: make any new weights equal on the ranks that hold copies. Returns all weights."""
         parameters = list(self.parameters().values())
         modules = dict(self.modules())

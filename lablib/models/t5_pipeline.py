@@ -12,7 +12,7 @@ from ..policies.machinery.families import CutOptions, Sizes
 from ..policies.parallelize import split_over_tp
 from ..policies.stages import StagesOfOneModel
 from .machinery.t5_checks import check_t5, checked_sizes, count_blocks
-from .t5_stage import T5Stage, place_t5_layers
+from .t5_stage import T5Stage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -105,3 +105,34 @@ class _T5Stages(StagesOfOneModel):
                 0, 1
             )  # the model's result is [batch, sequence, hidden], as in transformers
         return output
+
+
+def place_t5_layers(encoder: int, decoder: int, stages: int) -> tuple[list[int], list[int]]:
+    """Given each side's number of blocks, return how many go in each encoder stage and in each decoder stage.
+
+    With two stages or more, none mixes the sides, and both sides get about the same number of blocks per stage.
+    """
+    if encoder < 1 or not 1 <= stages <= encoder + decoder:
+        raise ValueError(f"{encoder} + {decoder} blocks cannot make {stages} stages")
+    if decoder == 0:
+        return _spread(encoder, stages), []
+    if stages == 1:
+        return [encoder], [decoder]
+
+    imbalance = {}  # for each number of stages that the encoder could have
+    for encoder_stages in range(1, stages):
+        decoder_stages = stages - encoder_stages
+        if encoder_stages <= encoder and decoder_stages <= decoder:  # no stage is left empty
+            imbalance[encoder_stages] = abs(encoder / encoder_stages - decoder / decoder_stages)
+    best = min(imbalance, key=lambda encoder_stages: imbalance[encoder_stages])
+    return _spread(encoder, best), _spread(decoder, stages - best)
+
+
+def _spread(blocks: int, stages: int) -> list[int]:
+    """Blocks that are left over go to the middle stages, since the outer ones also hold an embedding or a head."""
+    each, left_over = divmod(blocks, stages)
+    counts = [each] * stages
+    start = stages // 2 - left_over // 2
+    for stage in range(start, start + left_over):
+        counts[stage] += 1
+    return counts

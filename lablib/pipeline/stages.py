@@ -31,7 +31,7 @@ class Stages(nn.Module):
         self.numbers = sorted(modules)
         self.model: Any = self._hold(modules)
         record = Record(self, mesh)
-        record.settle()
+        record.agree_on_new_weights()
         self._tie(tied or {}, record)
 
     def forward(self, stage: int, *inputs: Any, **shared: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
-from ..policies.parallelize import check_mesh
+from ..policies.machinery.checks import check_mesh
 from .machinery.checks import check_estimate
 from .neox import neox_training
 from .work import Rank, Work, divide_up

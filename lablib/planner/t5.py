@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..models.t5_stage import place_t5_layers
+from ..models.t5_pipeline import place_t5_layers
 from .work import Rank, Work, embedding, head_and_loss, tie
 
 if TYPE_CHECKING:

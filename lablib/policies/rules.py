@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from torch import nn
 
 from ..comm import Axis
-from ..layers.base import split_layout
+from ..layers.blocks import split_layout
 from ..layers.dropout import ParallelDropout, mask_stream
 from ..layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
 from ..layers.linear import ColumnParallelLinear, RowParallelLinear

@@ -14,9 +14,10 @@ from ..pipeline.schedule import Schedule
 from ..pipeline.stages import Stages
 from ..sharding.layout import deal
 from ..transport.torch_internals import child_dict
+from .machinery.checks import check_mesh
 from .machinery.cuts import check_cut, checked_sizes, swap_module, swapped_out, tied_across_ranks
 from .machinery.families import CutOptions, Sizes, cut_for, register_stages
-from .parallelize import check_mesh, split_over_tp
+from .parallelize import split_over_tp
 from .rules import Rule
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as w
 
 from ..models.t5_masks import T5Masks, future
-from ..models.t5_stage import place_t5_layers
+from ..models.t5_pipeline import place_t5_layers
 from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture, ink_on, rank_color, tint
 

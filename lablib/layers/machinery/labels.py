@@ -23,31 +23,31 @@ _MEANS_OVER_NUMBERS = {
 
 
 @dataclass(eq=False)
-class Deal:
+class ShardedBatch:
     """What is known of one batch that was split among replicas. All that is made from its labels shares this."""
 
     replicas: int
     uneven: bool  # do the replicas have different numbers of targets?
     counted: Tensor | None = None  # what the last loss counted, in the whole batch
-    settled: bool = False  # a loss has been weighted, or was a sum
+    weighted: bool = False  # a loss has been weighted, or was a sum
 
 
 # Uneven batches whose labels went through code that we cannot follow, since the last backward pass.
-lost_track_of: deque[Deal] = deque(maxlen=16)
+lost_track_of: deque[ShardedBatch] = deque(maxlen=16)
 
 
 class Labels(Tensor):
     """A replica's labels. They stay `Labels` through a model's shifts and reshapes, up to a mean loss over them."""
 
-    deal: Deal
+    batch: ShardedBatch
     whole: Tensor
     _rows_first: bool  # no reshape has mixed the rows with the tokens yet
     _as_dealt: Tensor  # a copy, to notice changes in place
 
     @staticmethod
-    def of(own: Tensor, whole: Tensor, deal: Deal, rows_first: bool = True) -> "Labels":
+    def of(own: Tensor, whole: Tensor, batch: ShardedBatch, rows_first: bool = True) -> "Labels":
         labels = own.as_subclass(Labels)
-        vars(labels).update(deal=deal, whole=whole, _rows_first=rows_first, _as_dealt=own.clone())
+        vars(labels).update(batch=batch, whole=whole, _rows_first=rows_first, _as_dealt=own.clone())
         return labels
 
     def fair_count(self, ignore_index: int | None, weight: Tensor | None = None) -> Tensor:
@@ -55,9 +55,9 @@ class Labels(Tensor):
         self._check_unchanged()
         targets = self.whole.flatten() if ignore_index is None else self.whole[self.whole != ignore_index]
         total = len(targets) if weight is None else weight[targets.to(weight.device, torch.long)].sum()
-        self.deal.counted = torch.as_tensor(total, dtype=torch.float64)
-        self.deal.settled = True
-        return self.deal.counted / self.deal.replicas
+        self.batch.counted = torch.as_tensor(total, dtype=torch.float64)
+        self.batch.weighted = True
+        return self.batch.counted / self.batch.replicas
 
     def _check_unchanged(self) -> None:
         own = self.as_subclass(Tensor)
@@ -82,7 +82,7 @@ class Labels(Tensor):
             if isinstance(target, Labels) and reduction == "mean":
                 return _share_of_the_mean(func, call.arguments)
             if isinstance(target, Labels) and reduction == "sum":
-                target.deal.settled = True
+                target.batch.weighted = True
 
         plain_args, plain_kwargs = tree_map_only(Labels, lambda t: t.as_subclass(Tensor), (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
@@ -92,7 +92,7 @@ class Labels(Tensor):
             result = args[0]._follow(func, plain_args[1:], plain_kwargs, result)
         if not isinstance(result, Labels) and torch.is_grad_enabled():
             given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Labels))
-            lost_track_of.extend(labels.deal for labels in given if labels.deal.uneven)
+            lost_track_of.extend(labels.batch for labels in given if labels.batch.uneven)
         return result
 
     def _follow(
@@ -107,7 +107,7 @@ class Labels(Tensor):
         else:
             return result
         self._check_unchanged()
-        return Labels.of(result, whole, self.deal, self._rows_first and name not in _RESHAPES)
+        return Labels.of(result, whole, self.batch, self._rows_first and name not in _RESHAPES)
 
 
 def _keeps_the_rows(name: str, args: Sequence[Any], ndim: int) -> bool:

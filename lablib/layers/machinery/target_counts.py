@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..batches import warn_of_unequal_means
 from .labels import IGNORED, Labels, lost_track_of
 
 _BITS = 24  # of a count
@@ -31,9 +30,9 @@ class TargetCounts:
         if num_items is not None:
             if isinstance(labels, Labels):
                 _warn_if_it_counts_the_whole_batch(num_items, labels, model)
-                labels.deal.settled = True
+                labels.batch.weighted = True
             return
-        if isinstance(labels, Labels) and labels.deal.settled:
+        if isinstance(labels, Labels) and labels.batch.weighted:
             return
         count = _count_targets(labels.as_subclass(Tensor), model)
         self._count = count if self._count is None else self._count + count
@@ -45,7 +44,7 @@ class TargetCounts:
         Such a gradient has the bits of the count in one row, and their opposites in another. If all replicas
         counted alike, one of the two averages is still zero for every bit. Bits survive any dtype.
         """
-        unweighted = [batch for batch in lost_track_of if not batch.settled]
+        unweighted = [batch for batch in lost_track_of if not batch.weighted]
         lost_track_of.clear()
         if unweighted:
             warn_of_unequal_means(
@@ -91,3 +90,11 @@ def _count_targets(labels: Tensor, model: nn.Module) -> Tensor:
 def _argument_names(forward: Callable[..., object]) -> list[str]:
     """Those of a forward method, without `self`."""
     return list(inspect.signature(forward).parameters)[1:]
+
+
+def warn_of_unequal_means(way_out: str) -> None:
+    warnings.warn(
+        "the parts of this batch count different numbers of targets, so the mean of their mean losses is not "
+        f"the whole batch's, and nor are the gradients. {way_out}",
+        stacklevel=2,
+    )

@@ -13,7 +13,7 @@ from ...comm import Mesh
 from ...sharding.machinery.parameters import ParameterTable, table_of
 from ...sharding.placement import Owner, Placement, placement_of
 from ...transport.torch_internals import child_dict, eager, is_wrapper, module_hooks, parameter_dict
-from ..base import peers
+from ..blocks import peers
 from .after_backward import AfterBackward
 from .copies import refuse_unequal_copies
 from .target_counts import TargetCounts
@@ -61,7 +61,7 @@ class ModelTracker:
     def claim(self, parameter: Tensor) -> Placement:
         raise NotImplementedError
 
-    def settle(self) -> list[nn.Parameter]:
+    def agree_on_new_weights(self) -> list[nn.Parameter]:
         raise NotImplementedError
 
     def gradient_arrived(self, parameter: Tensor) -> None:
@@ -107,7 +107,7 @@ class ModelTracker:
     @contextmanager
     def one_step(self) -> Iterator[list[nn.Parameter]]:
         """A pipeline calls its stages once for each microbatch, and one look at the model will do for all."""
-        parameters = self.settle()
+        parameters = self.agree_on_new_weights()
         self._in_a_step = True
         try:
             yield parameters
@@ -172,7 +172,7 @@ def _before_forward(model: nn.Module, _: object) -> None:
         return
     # One replica may well evaluate on its own, and then must not wait for the others.
     if torch.is_grad_enabled() or record.mesh["tp"].size > 1:
-        record.settle()
+        record.agree_on_new_weights()
 
 
 @eager

@@ -7,30 +7,32 @@ from torch import Tensor
 
 from ... import comm
 from ...comm import Mesh
-from ...layers.batches import warn_of_unequal_means
-from ...layers.machinery.labels import Deal, Labels
+from ...layers.machinery.labels import Labels, ShardedBatch
+from ...layers.machinery.target_counts import warn_of_unequal_means
 from ..microbatches import Microbatch
 
 
 def take_over_weighting(target: object) -> None:
     """Labels from `shard_batch` would weigh their own loss too."""
     if isinstance(target, Labels):
-        target.deal.settled = True
+        target.batch.weighted = True
 
 
 def watch_targets(microbatches: Sequence[Microbatch]) -> None:
     """The targets stay the same, but note how many of them a loss counts."""
     for microbatch in microbatches:
         assert isinstance(microbatch.target, Tensor)
-        microbatch.target = Labels.of(microbatch.target, microbatch.target, Deal(replicas=1, uneven=False))
+        microbatch.target = Labels.of(
+            microbatch.target, microbatch.target, ShardedBatch(replicas=1, uneven=False)
+        )
 
 
 def _check_what_was_counted(microbatches: Sequence[Microbatch]) -> None:
     ratios = set()
     for microbatch in microbatches:
         target = microbatch.target
-        if isinstance(target, Labels) and target.deal.counted is not None:
-            ratios.add(round(float(target.deal.counted) / microbatch.terms, 6))
+        if isinstance(target, Labels) and target.batch.counted is not None:
+            ratios.add(round(float(target.batch.counted) / microbatch.terms, 6))
     if len(ratios) > 1:
         warn_of_unequal_means(
             "The loss counts other targets than those that are not -100: shift and mask them before the step."

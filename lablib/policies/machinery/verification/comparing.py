@@ -11,7 +11,7 @@ from .... import comm
 from ....comm import Axis, Mesh
 from ....comm.machinery.gathers import all_gather_json
 from ....comm.mesh import all_ranks
-from ....layers.base import peers
+from ....layers.blocks import peers
 from ....sharding.layout import Layout
 from ....sharding.machinery.explain import explain
 from ....sharding.placement import whole_layout

@@ -5,7 +5,7 @@ from torch import Tensor
 from ....comm import Mesh
 from ....comm.machinery.gathers import all_gather_json
 from ....comm.mesh import all_ranks
-from ....layers.base import peers
+from ....layers.blocks import peers
 from ....layers.machinery.copies import by_holders
 from ....sharding.agreement import checksum, differing
 from ....sharding.placement import is_dtensor, is_split

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ....comm import Mesh
-from ....layers.base import peers
+from ....layers.blocks import peers
 from ....sharding.layout import Layout
 from ....sharding.spec import ShardingSpec
 
