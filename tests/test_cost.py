@@ -1,7 +1,6 @@
-import json
-
 import pytest
 import torch
+from recorded import colossalai_step_costs
 
 from lablib import CommPattern, CommSpec, Layout, Mesh, calibrate, collective_time, get_comm_cost
 from lablib.comm import LINKS, shared_memory
@@ -61,14 +60,14 @@ def test_colossalais_formulas_by_hand():
     assert cost("RR", CommSpec(ALLREDUCE, 0)) == pytest.approx((50.01, 0))
 
 
-def test_every_case_recorded_from_colossalai(shared):
-    cases = json.loads((shared / "reference/colossal_cost_cases.json").read_text())["cases"]
-    assert cases
+def test_every_case_recorded_from_colossalai():
+    cases = colossalai_step_costs()
+    assert len(cases) == 24
     for case in cases:
         mesh = Mesh(case["mesh_shape"], alpha=case["alpha"], beta=case["beta"])
         dims = {key: case[key] for key in ("gather_dim", "shard_dim")}
         step = CommSpec(CommPattern[case["pattern"]], case["mesh_axis"], **dims)
-        layout = Layout(mesh, "".join(case["spec"]), case["shape"])
+        layout = Layout(mesh, case["spec"], case["shape"])
         cost = get_comm_cost(layout, step, forward_only=case["forward_only"], model="colossalai")
         assert cost == pytest.approx(case["expected"], rel=1e-11), case
 

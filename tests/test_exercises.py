@@ -1,12 +1,12 @@
 """Every exercise of every lab: the solution passes, and each typical mistake is caught and explained."""
 
-import json
 import runpy
 from pathlib import Path
 
 import nbformat
 import pytest
 import torch
+from recorded import colossalai_conversions
 
 from lablib import Layout, Mesh, comm
 from lablib.exercises import Budget, Exercise, Puzzle
@@ -112,7 +112,7 @@ def test_it_says_what_is_wrong_and_where(spoil, words):
     )
 
 
-def test_the_notebooks_greedy_search_is_colossalais(shared):
+def test_the_notebooks_greedy_search_is_colossalais():
     cells = nbformat.read(LABS / "01_sharding_specs/04_resharding.ipynb", 4).cells
     names = {}
     exec(
@@ -120,10 +120,7 @@ def test_the_notebooks_greedy_search_is_colossalais(shared):
         + next(c.source for c in cells if "def greedy" in c.source),
         names,
     )
-    for case in json.loads((shared / "reference/colossal_cost_cases.json").read_text())["conversions"]:
-        mesh = Mesh(case["mesh_shape"], alpha=case["alpha"], beta=case["beta"])
-        plan = names["greedy"](Layout(mesh, "".join(case["source"]), case["shape"]), "".join(case["target"]))
-        assert [str(layout.spec) for layout in plan.layouts] == [
-            "".join(spec) for spec in case["greedy_path"]
-        ]
+    for source, case in colossalai_conversions():
+        plan = names["greedy"](source, case["target"])
+        assert [str(layout.spec) for layout in plan.layouts] == case["greedy_path"]
         assert plan.cost["total"] == pytest.approx(case["greedy_total"], rel=1e-11)

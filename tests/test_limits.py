@@ -24,7 +24,7 @@ from lablib import (
     widgets,
 )
 from lablib.comm import Trace
-from lablib.sharding import reshard
+from lablib.sharding.machinery import search_limit
 
 BILLION = 10**9
 NEOX = GPTNeoXConfig()
@@ -97,7 +97,7 @@ def test_a_picture_of_memory_needs_no_schedule_of_every_microbatch():
 
 
 def test_a_search_for_a_reshard_gives_up(monkeypatch):
-    monkeypatch.setattr(reshard, "_MAX_SEARCH", 50_000)
+    monkeypatch.setattr(search_limit, "_MAX_SEARCH", 50_000)
     with pytest.raises(ValueError, match="too many ways"):
         plan_reshard(Layout(Mesh((2,) * 10), "S01234S56789", (64, 64)), "S98765S43210")
 

@@ -1,5 +1,4 @@
 import itertools
-import json
 import math
 
 import checks
@@ -8,10 +7,12 @@ import torch
 from helpers import randn, with_meta_default
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recorded import colossalai_conversions
 from test_layout import layouts
 
 from lablib import CommPattern, CommSpec, Layout, Mesh, ReshardPlan, ShardingSpec, get_comm_cost, plan_reshard
 from lablib.sharding.spec import all_specs
+from lablib.sharding.steps import why_not
 
 
 @pytest.mark.parametrize(("shape", "size"), [((2, 2), (5, 7)), ((2, 3), (7, 4))])
@@ -64,7 +65,7 @@ def test_no_sequence_of_steps_is_cheaper_than_the_plan(data):
     steps = [step for step in steps if options["model"] == "physical" or len(step.axes) == 1]
     while todo:
         here = todo.pop()
-        for step in (s for s in steps if not s._problem(here) and s.pattern.forward not in ("zero", "pad")):
+        for step in (s for s in steps if not why_not(s, here) and s.pattern.forward not in ("zero", "pad")):
             if step.pattern.forward in ("all_reduce", "reduce_scatter") and not set(step.axes) <= set(
                 here.spec.partial
             ):
@@ -86,13 +87,11 @@ def test_the_way_round_that_a_greedy_search_misses():
     assert plan_reshard(plan.source, "RS1").steps == () and "2 step(s)" in repr(plan)
 
 
-def test_no_plan_costs_more_than_the_optimum_over_colossalais_moves(shared):
-    cases = json.loads((shared / "reference/colossal_cost_cases.json").read_text())["conversions"]
-    assert cases
-    for case in cases:
-        mesh = Mesh(case["mesh_shape"], alpha=case["alpha"], beta=case["beta"])
-        source = Layout(mesh, "".join(case["source"]), case["shape"])
-        plan = plan_reshard(source, "".join(case["target"]), model="colossalai")
+def test_no_plan_costs_more_than_the_optimum_over_colossalais_moves():
+    cases = colossalai_conversions()
+    assert len(cases) == 72
+    for source, case in cases:
+        plan = plan_reshard(source, case["target"], model="colossalai")
         assert plan.cost["total"] <= case["optimal_total"] * (1 + 1e-11), case
 
 

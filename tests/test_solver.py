@@ -23,7 +23,8 @@ from lablib import (
     rank,
     solve,
 )
-from lablib.solver.search import Problem, Solution
+from lablib.solver.search import Problem
+from lablib.solver.solution import Solution
 
 
 def meta(make, *shape, requires_grad=False):
@@ -200,9 +201,10 @@ def every_strategy(model, inputs, mesh):
     """Solutions that between them use each strategy of each node, with odd conversions in between."""
     problem = Problem(model, inputs, mesh, fold=False)
     best = problem.solve()
-    for turn in range(max(map(len, best.vectors.values()))):
+    for shift in range(max(map(len, best.vectors.values()))):
         picks = {
-            leader: (turn + 3 * i) % len(problem.vectors[leader]) for leader, i in problem._number.items()
+            leader: (shift + 3 * i) % len(problem.vectors[leader])
+            for leader, i in problem.decision_of.items()
         }
         chosen = {
             n.name: problem.vectors[n][own[picks[leader]]] for n, (leader, own) in problem.follows.items()

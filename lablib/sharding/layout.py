@@ -1,12 +1,11 @@
 """A layout is a spec applied to one tensor on one mesh: it knows every rank's block."""
 
 import copy
-import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,11 +13,12 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis, Mesh
 from ..transport.groups import check_listable, chunk_sizes
-from . import dtensor
-from .spec import ShardingSpec, spec_error
+from .machinery import dtensor, layout_arguments
+from .machinery.layout_arguments import Cuts, Sizes
+from .spec import ShardingSpec
 
-Cuts = tuple[tuple[int, ...], ...]  # of one dimension: for each fused part, the size of each block
-_MAX_CUTS = 1 << 26  # parts × parts × blocks, which is the work of finding one rank's ranges
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -45,51 +45,19 @@ class Layout:
         shape: Sequence[int],
         *,
         dtype: torch.dtype = torch.float32,
-        sizes: Mapping[int, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+        sizes: Mapping[int, Sizes] | None = None,
         parts: Mapping[int, int | Sequence[int]] | None = None,
     ) -> None:
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"a Layout starts with a Mesh, such as Mesh((2, 2)); got {mesh!r}")
-        spec, shape = ShardingSpec.parse(spec), tuple(map(operator.index, shape))
-        if min(shape, default=0) < 0:
-            raise ValueError(f"a shape cannot hold negative lengths; got {shape}")
-        if spec.ndim != len(shape):
-            problem = f"it describes {spec.ndim} dimension(s), but the shape {shape} has {len(shape)}"
-            raise spec_error(str(spec), len(str(spec).partition("+")[0]), problem)
-        for axis in spec.axes:
-            if axis >= mesh.ndim:
-                problem = f"{mesh} has no axis {axis}; its last is {mesh.ndim - 1}"
-                raise spec_error(str(spec), str(spec).index(str(axis)), problem)
-        sizes, parts = _by_dim("sizes", sizes, len(shape)), _by_dim("parts", parts, len(shape))
+        layout_arguments.check_mesh(mesh)
+        spec = ShardingSpec.parse(spec)
+        shape = tuple(map(operator.index, shape))
+        layout_arguments.check_spec_fits(spec, shape, mesh)
+        sizes = layout_arguments.by_dimension("sizes", sizes, spec.ndim)
+        parts = layout_arguments.by_dimension("parts", parts, spec.ndim)
+        # A frozen dataclass refuses plain assignment.
         vars(self).update(mesh=mesh, spec=spec, shape=shape, dtype=dtype)
-        vars(self)["_cuts"] = tuple(self._cut(d, sizes.get(d), parts.get(d)) for d in range(len(shape)))
-
-    def _cut(self, dim: int, sizes: Any, parts: int | Sequence[int] | None) -> Cuts | None:
-        if sizes is None and parts is None:
-            return None
-        length, blocks = self.shape[dim], self.axis(dim).size
-        lengths = part_lengths(length, 1 if parts is None else parts)
-        check_listable(len(lengths) * blocks, "blocks")
-        if blocks > 1 and len(lengths) ** 2 * blocks > _MAX_CUTS:
-            raise ValueError(f"{len(lengths):,} parts of {blocks:,} blocks are too many: fuse fewer tensors")
-        if sizes is None:
-            sizes = [self._chunks(dim, part) for part in lengths]
-        elif not (sizes and isinstance(sizes[0], Sequence)):
-            sizes = [sizes] * len(lengths)
-        cuts = tuple(tuple(map(operator.index, part)) for part in sizes)
-        if [sum(c) for c in cuts] != lengths or any(len(c) != blocks or min(c) < 0 for c in cuts):
-            raise ValueError(
-                f"dimension {dim} needs {blocks} block size(s) that add up to "
-                f"{' and '.join(map(str, lengths))}; got {' and '.join(map(str, cuts))}"
-            )
-        return None if blocks == 1 or cuts == (self._chunks(dim, length),) else cuts
-
-    def _chunks(self, dim: int, length: int) -> tuple[int, ...]:
-        check_listable(self.axis(dim).size, "blocks")
-        sizes = [length]
-        for axis in self.spec.dims[dim]:
-            sizes = [block for size in sizes for block in chunk_sizes(size, self.mesh.shape[axis])]
-        return tuple(sizes)
+        cuts = [self._explicit_cuts(dim, sizes.get(dim), parts.get(dim)) for dim in range(len(shape))]
+        vars(self).update(_cuts=tuple(cuts))
 
     def axis(self, dim: int) -> Axis:
         """The ranks among which `dim` is split."""
@@ -97,40 +65,25 @@ class Layout:
 
     def cuts(self, dim: int) -> Cuts:
         """For each fused part of `dim` (usually there is one), the length of each block."""
-        return self._cuts[dim] or (self._chunks(dim, self.shape[dim]),)
+        return self._cuts[dim] or (self._default_sizes(dim, self.shape[dim]),)
 
     def block_sizes(self, dim: int) -> list[int]:
         """The local length of `dim` at each position along `axis(dim)`."""
-        return [sum(block) for block in zip(*self.cuts(dim))]
+        return [sum(pieces) for pieces in zip(*self.cuts(dim))]  # a block has one piece of each part
 
     def ranges(self, rank: int | None = None) -> tuple[tuple[range, ...], ...]:
         """For each dimension, the indices that `rank` (by default, this one) holds: one range per part."""
-        result = []
+        all_ranges = []
         for dim in range(len(self.shape)):
-            block = self.axis(dim).index if rank is None else self.axis(dim).index_of(rank)
-            cuts = self.cuts(dim)
-            starts = [sum(map(sum, cuts[:i])) + sum(part[:block]) for i, part in enumerate(cuts)]
-            result.append(tuple(range(start, start + part[block]) for start, part in zip(starts, cuts)))
-        return tuple(result)
-
-    def local_shape(self, rank: int | None = None) -> tuple[int, ...]:
-        coords = self.mesh.coords(rank) if self.shape else ()
-        shape = []
-        for dim, cuts in enumerate(self._cuts):
-            length = self.shape[dim]
-            if cuts:
-                block = self.axis(dim).index if rank is None else self.axis(dim).index_of(rank)
-                length = sum(part[block] for part in cuts)
-            else:  # the one block that we need, without a list of them all
-                for axis in self.spec.dims[dim]:
-                    full = longest_chunk(length, [axis], self.mesh)
-                    length = max(0, min(full, length - coords[axis] * full))
-            shape.append(length)
-        return tuple(shape)
-
-    def nbytes(self, rank: int | None = None) -> int:
-        """The size of one rank's block."""
-        return math.prod(self.local_shape(rank)) * self.dtype.itemsize
+            block = self._block_index(dim, rank)  # the rank's position among those that split `dim`
+            dim_ranges = []
+            part_start = 0
+            for sizes in self.cuts(dim):  # the block sizes of one part
+                start = part_start + sum(sizes[:block])
+                dim_ranges.append(range(start, start + sizes[block]))
+                part_start += sum(sizes)
+            all_ranges.append(tuple(dim_ranges))
+        return tuple(all_ranges)
 
     def shard(self, full: Tensor, rank: int | None = None) -> Tensor:
         """A copy of one rank's block. Of a sum still owed, the first rank gets all and the others zeros."""
@@ -138,14 +91,17 @@ class Layout:
             raise ValueError(f"{self} describes a tensor of shape {self.shape}, not {tuple(full.shape)}")
         local = full
         for dim, ranges in enumerate(self.ranges(rank)):
-            pieces = [local.narrow(dim, r.start, len(r)) for r in ranges]
+            pieces = [local.narrow(dim, indices.start, len(indices)) for indices in ranges]
             local = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
         local = local.clone(memory_format=torch.contiguous_format)  # a view would keep the whole tensor alive
-        return local.zero_() if any(self.mesh.coords(rank)[axis] for axis in self.spec.partial) else local
+        is_first = all(self.mesh.coords(rank)[axis] == 0 for axis in self.spec.partial)
+        if not is_first:
+            local.zero_()
+        return local
 
     def gather(self, local: Tensor) -> Tensor:
         """The whole tensor, on every rank. Every rank of the mesh must call it."""
-        self._check(local)
+        check_block(self, local)
         whole = comm.all_reduce(local, self.mesh[self.spec.partial])
         for dim in range(len(self.shape)):
             if self.axis(dim).size > 1:
@@ -153,88 +109,156 @@ class Layout:
                 whole = in_part_order(whole, dim, self.cuts(dim))
         return whole
 
-    def _check(self, local: Tensor) -> None:
-        if tuple(local.shape) != self.local_shape():
-            raise ValueError(f"under {self}, this rank holds {self.local_shape()}, not {tuple(local.shape)}")
+    def local_shape(self, rank: int | None = None) -> tuple[int, ...]:
+        """The shape of one rank's block."""
+        if not self.shape:
+            return ()
+        coords = self.mesh.coords(rank)
+        shape = []
+        for dim, cuts in enumerate(self._cuts):
+            length = self.shape[dim]
+            if cuts:
+                block = self._block_index(dim, rank)
+                length = sum(sizes[block] for sizes in cuts)
+            else:  # work out the one block that we need, because a huge mesh has too many to list
+                for axis in self.spec.dims[dim]:
+                    chunk = longest_chunk(length, [axis], self.mesh)
+                    remaining = length - coords[axis] * chunk
+                    length = max(0, min(chunk, remaining))
+            shape.append(length)
+        return tuple(shape)
 
-    def placements(self) -> tuple[Any, ...]:
-        """The spec as DTensor says it: one placement for each mesh axis."""
-        if any(self._cuts):
-            raise ValueError(f"DTensor has no placements for the explicit sizes or parts of {self}")
-        return dtensor.to_placements(self.spec, self.mesh)
-
-    @staticmethod
-    def from_dtensor(tensor: Any) -> "Layout":
-        mesh = Mesh.from_device_mesh(tensor.device_mesh)
-        spec = dtensor.from_placements(tensor.placements, mesh, tensor.ndim)
-        return Layout(mesh, spec, tensor.shape, dtype=tensor.dtype)
+    def nbytes(self, rank: int | None = None) -> int:
+        """The size of one rank's block."""
+        return math.prod(self.local_shape(rank)) * self.dtype.itemsize
 
     def with_spec(self, spec: str | ShardingSpec) -> "Layout":
         """The same tensor under another spec. A dimension that keeps its axes keeps its blocks."""
         other = Layout(self.mesh, spec, self.shape, dtype=self.dtype)
-        kept = zip(self._cuts, self.spec.dims, other.spec.dims)
-        vars(other)["_cuts"] = tuple(cuts if old == new else None for cuts, old, new in kept)
+        kept = []
+        for cuts, old_axes, new_axes in zip(self._cuts, self.spec.dims, other.spec.dims):
+            kept.append(cuts if old_axes == new_axes else None)
+        vars(other).update(_cuts=tuple(kept))
         return other
-
-    def _largest_block(self) -> int:
-        """The number of elements on the fullest rank, which sets the pace for all."""
-        return math.prod(
-            max(self.block_sizes(dim))
-            if self._cuts[dim]
-            else longest_chunk(length, self.spec.dims[dim], self.mesh)
-            for dim, length in enumerate(self.shape)
-        )
 
     def to(self, dtype: torch.dtype) -> "Layout":
         """The same blocks in another dtype."""
         other = copy.copy(self)
-        vars(other)["dtype"] = dtype
+        vars(other).update(dtype=dtype)
         return other
 
+    def placements(self) -> tuple["Placement", ...]:
+        """The spec as DTensor says it: one placement for each mesh axis."""
+        if explicit_dims(self):
+            raise ValueError(f"DTensor has no placements for the explicit sizes or parts of {self}")
+        return dtensor.to_placements(self.spec, self.mesh)
+
+    @staticmethod
+    def from_dtensor(tensor: "DTensor") -> "Layout":
+        """The layout that a DTensor has."""
+        mesh = Mesh.from_device_mesh(tensor.device_mesh)
+        spec = dtensor.from_placements(tensor.placements, mesh, tensor.ndim)
+        return Layout(mesh, spec, tensor.shape, dtype=tensor.dtype)
+
+    def _block_index(self, dim: int, rank: int | None) -> int:
+        axis = self.axis(dim)
+        return axis.index if rank is None else axis.index_of(rank)
+
+    def _default_sizes(self, dim: int, length: int) -> tuple[int, ...]:
+        """DTensor's rule: the first axis cuts `length` into chunks, the next cuts each of those, and so on."""
+        check_listable(self.axis(dim).size, "blocks")
+        sizes = [length]
+        for axis in self.spec.dims[dim]:
+            smaller = []
+            for size in sizes:
+                smaller += chunk_sizes(size, self.mesh.shape[axis])
+            sizes = smaller
+        return tuple(sizes)
+
+    def _explicit_cuts(self, dim: int, sizes: Sizes | None, parts: int | Sequence[int] | None) -> Cuts | None:
+        """The cuts that `sizes` and `parts` ask for, or None if DTensor's rule gives the same blocks."""
+        if sizes is None and parts is None:
+            return None
+        blocks = self.axis(dim).size
+        lengths = part_lengths(self.shape[dim], 1 if parts is None else parts)
+        layout_arguments.check_cut_count(len(lengths), blocks)
+        if sizes is None:
+            sizes = [self._default_sizes(dim, length) for length in lengths]
+        cuts = layout_arguments.cuts_from_sizes(sizes, dim, lengths, blocks)
+        if blocks == 1 or cuts == (self._default_sizes(dim, self.shape[dim]),):
+            return None
+        return cuts
+
     def __repr__(self) -> str:
-        text = f"Layout({self.mesh}, {str(self.spec)!r}, {self.shape}"
-        text += f", dtype={self.dtype}" if self.dtype != torch.float32 else ""
-        given = {dim: cuts for dim, cuts in enumerate(self._cuts) if cuts}
-        if sizes := {dim: cuts[0] if len(set(cuts)) == 1 else cuts for dim, cuts in given.items()}:
-            text += f", sizes={sizes}"
-        if parts := {dim: tuple(map(sum, cuts)) for dim, cuts in given.items() if len(cuts) > 1}:
-            text += f", parts={parts}"
-        return f"{text})"
+        arguments = [str(self.mesh), repr(str(self.spec)), str(self.shape)]
+        if self.dtype != torch.float32:
+            arguments.append(f"dtype={self.dtype}")
+        arguments += layout_arguments.options_for(self._cuts)
+        return f"Layout({', '.join(arguments)})"
+
+
+def check_block(layout: Layout, local: Tensor) -> None:
+    if tuple(local.shape) != layout.local_shape():
+        raise ValueError(f"under {layout}, this rank holds {layout.local_shape()}, not {tuple(local.shape)}")
+
+
+def explicit_dims(layout: Layout) -> frozenset[int]:
+    """The dimensions that are cut by explicit sizes or parts, and not by DTensor's rule."""
+    return frozenset(dim for dim, cuts in enumerate(layout._cuts) if cuts)
+
+
+def largest_block(layout: Layout) -> int:
+    """The number of elements on the fullest rank, which sets the pace for all."""
+    elements = 1
+    for dim, length in enumerate(layout.shape):
+        if layout._cuts[dim]:
+            elements *= max(layout.block_sizes(dim))
+        else:
+            elements *= longest_chunk(length, layout.spec.dims[dim], layout.mesh)
+    return elements
+
+
+def longest_chunk(length: int, axes: Sequence[int], mesh: Mesh) -> int:
+    """The length of the first block, when DTensor's rule splits `length` over `axes`."""
+    for axis in axes:
+        ranks = mesh.shape[axis]
+        length = (length + ranks - 1) // ranks  # rounded up
+    return length
 
 
 def in_part_order(x: Tensor, dim: int, cuts: Cuts) -> Tensor:
     """A gather gives q0 k0 v0 q1 k1 v1. Put that in the order q0 q1 k0 k1 v0 v1."""
-    if len(cuts) == 1:
+    parts = len(cuts)
+    if parts == 1:
         return x
-    pieces = x.split(list(itertools.chain(*zip(*cuts))), dim)
-    return torch.cat([piece for part in range(len(cuts)) for piece in pieces[part :: len(cuts)]], dim)
-
-
-def longest_chunk(length: int, axes: Sequence[int], mesh: Mesh) -> int:
-    for axis in axes:
-        length = -(-length // mesh.shape[axis])
-    return length
+    gathered_sizes: list[int] = []
+    for sizes_on_one_rank in zip(*cuts):
+        gathered_sizes += sizes_on_one_rank
+    pieces = x.split(gathered_sizes, dim)
+    ordered: list[Tensor] = []
+    for part in range(parts):
+        ordered += pieces[part::parts]  # every rank's piece of this part
+    return torch.cat(ordered, dim)
 
 
 def part_lengths(length: int, parts: int | Sequence[int]) -> list[int]:
-    check_listable(parts if isinstance(parts, int) else len(parts), "parts")
-    lengths = [length // max(parts, 1)] * parts if isinstance(parts, int) else list(parts)
-    if sum(lengths) != length or min(lengths, default=-1) < 0:
+    """The length of each fused part. `parts` is a number of equal parts, or their lengths."""
+    if isinstance(parts, int):
+        check_listable(parts, "parts")
+        lengths = [length // parts for _ in range(parts)]
+    else:
+        check_listable(len(parts), "parts")
+        lengths = list(parts)
+    if not lengths or sum(lengths) != length or min(lengths) < 0:
         raise ValueError(f"parts={parts} does not make up a dimension of length {length}")
     return lengths
 
 
-def deal(items: int, hands: int) -> list[int]:
-    """Counts that differ by one at most: 6 heads over 4 ranks is 2, 2, 1, 1."""
-    check_listable(hands, "blocks")
-    return [items // hands + (hand < items % hands) for hand in range(hands)]
-
-
-def _by_dim(name: str, given: Mapping[int, Any] | None, ndim: int) -> dict[int, Any]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(dim in range(-ndim, ndim) for dim in given):
-        raise ValueError(
-            f"{name} maps dimensions (0 to {ndim - 1}) to values, as in {name}={{0: ...}}; got {given}"
-        )
-    return {dim % ndim: value for dim, value in given.items()}
+def deal(items: int, blocks: int) -> list[int]:
+    """Share out items in blocks that differ by one at most: 6 heads over 4 ranks is 2, 2, 1, 1."""
+    check_listable(blocks, "blocks")
+    sizes = []
+    for block in range(blocks):
+        extra = 1 if block < items % blocks else 0  # the first blocks take what is left over
+        sizes.append(items // blocks + extra)
+    return sizes

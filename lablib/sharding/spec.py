@@ -4,9 +4,13 @@ import itertools
 import re
 from dataclasses import dataclass
 
-_HELP = (
-    "Write R (whole) or S with mesh axes (S0, S01) for each dimension, then +P with axes if a sum is owed."
-)
+from .machinery.spec_errors import repeated_axis_error, syntax_error
+
+Axes = tuple[int, ...]  # mesh axes, by number
+Dims = tuple[Axes, ...]  # for each dimension of a tensor, the axes that split it, outermost first
+
+_DIMENSION = r"R|S[0-9]+"
+_SPEC = rf"(?P<dims>(?:{_DIMENSION})*)(?:\+P(?P<partial>[0-9]+))?"
 
 
 @dataclass(frozen=True, repr=False)
@@ -17,61 +21,76 @@ class ShardingSpec:
     axis 1 hold partial results, whose sum is still owed. Along any other axis, ranks hold copies.
     """
 
-    dims: tuple[tuple[int, ...], ...]  # for each tensor dimension, the axes that split it, outermost first
-    partial: tuple[int, ...] = ()
+    dims: Dims
+    partial: Axes = ()
 
     def __post_init__(self) -> None:
-        vars(self).update(dims=tuple(map(tuple, self.dims)), partial=tuple(sorted(self.partial)))
-        if len(set(self.axes)) != len(self.axes):
-            text = str(self)
-            twice = next(i for i, char in enumerate(text) if char.isdigit() and char in text[:i])
-            raise spec_error(text, twice, f"mesh axis {text[twice]} is used twice; each axis can do one job")
+        # Equal specs must compare equal, even if one was given as lists or in another order.
+        dims = tuple(map(tuple, self.dims))
+        partial = tuple(sorted(self.partial))
+        vars(self).update(dims=dims, partial=partial)  # a frozen dataclass refuses plain assignment
+        axes = self.axes
+        if len(set(axes)) < len(axes):
+            raise repeated_axis_error(str(self))
 
     @classmethod
     def parse(cls, text: "str | ShardingSpec") -> "ShardingSpec":
+        """Read the notation: "S01R+P2" has the dims ((0, 1), ()) and the partial axes (2,)."""
         if isinstance(text, ShardingSpec):
             return text
         if not isinstance(text, str):
             raise TypeError(f"a spec is a string such as 'S0R', not {text!r}")
-        text = "".join(text.split())
-        match = re.match(r"((?:R|S[0-9]+)*)(?:\+P([0-9]+))?", text)
-        assert match  # it can match nothing
-        if rest := text[match.end() :]:
-            bare = re.match(r"S|\+P", rest) and not match[2]
-            problem = "a mesh axis must follow this" if bare else f"{rest[0]!r} does not belong here"
-            raise spec_error(text, match.end(), f"{problem}. {_HELP}")
-        dims = [tuple(map(int, entry[1:])) for entry in re.findall(r"R|S[0-9]+", match[1])]
-        return cls(tuple(dims), tuple(map(int, match[2] or "")))
+        text = "".join(text.split())  # spaces mean nothing
+        match = re.match(_SPEC, text)
+        assert match  # at worst it matches no characters
+        if match.end() < len(text):
+            raise syntax_error(text, match.end())
+        entries = re.findall(_DIMENSION, match["dims"])
+        dims = tuple(_read_axes(entry[1:]) for entry in entries)
+        partial = _read_axes(match["partial"] or "")
+        return cls(dims, partial)
 
     @property
     def ndim(self) -> int:
         return len(self.dims)
 
     @property
-    def axes(self) -> tuple[int, ...]:
+    def axes(self) -> Axes:
         """Every mesh axis along which ranks hold different values."""
-        return (*(axis for axes in self.dims for axis in axes), *self.partial)
+        splitting: Axes = ()
+        for axes in self.dims:
+            splitting += axes
+        return splitting + self.partial
 
     def __str__(self) -> str:
-        def digits(axes: tuple[int, ...]) -> str:
-            return "".join(map(str, axes))
-
-        text = "".join(f"S{digits(axes)}" if axes else "R" for axes in self.dims)
-        return f"{text}+P{digits(self.partial)}" if self.partial else text
+        text = ""
+        for axes in self.dims:
+            text += f"S{_write_axes(axes)}" if axes else "R"
+        if self.partial:
+            text += f"+P{_write_axes(self.partial)}"
+        return text
 
     def __repr__(self) -> str:
         return f"ShardingSpec.parse({str(self)!r})"
 
 
-def spec_error(text: str, position: int, problem: str) -> ValueError:
-    return ValueError(f"bad spec: {problem}\n    {text}\n    {' ' * position}^")
+def _read_axes(digits: str) -> Axes:
+    return tuple(map(int, digits))
+
+
+def _write_axes(axes: Axes) -> str:
+    return "".join(map(str, axes))
 
 
 def all_specs(ndim: int, axes: int) -> list[str]:
-    """Every spec: each axis, in every order, splits a dimension, owes a sum, or holds copies."""
+    """Every spec of a tensor with `ndim` dimensions on a mesh with this many axes, the simplest first."""
     specs = set()
-    for order in itertools.permutations(range(axes)):
-        for jobs in itertools.product(range(ndim + 2), repeat=axes):
-            given = [tuple(a for a in order if jobs[a] == job) for job in range(ndim + 1)]
-            specs.add(str(ShardingSpec(tuple(given[:ndim]), given[ndim])))
+    jobs = [*range(ndim), "owes a sum", "holds copies"]  # a number is the dimension that the axis splits
+    for job_of in itertools.product(jobs, repeat=axes):
+        partial = tuple(axis for axis in range(axes) if job_of[axis] == "owes a sum")
+        for order in itertools.permutations(range(axes)):  # S01 is not S10
+            dims = []
+            for dim in range(ndim):
+                dims.append(tuple(axis for axis in order if job_of[axis] == dim))
+            specs.add(str(ShardingSpec(tuple(dims), partial)))
     return sorted(specs, key=lambda spec: ("+" in spec, len(spec), spec))

@@ -3,13 +3,15 @@
 import enum
 import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from torch import Tensor
 
+from ..comm import Axis
 from . import patterns
-from .layout import Layout, in_part_order
-from .spec import ShardingSpec
+from .layout import Layout, check_block, explicit_dims, in_part_order
+from .spec import Axes, Dims, ShardingSpec
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class CommPattern(enum.Enum):
@@ -22,16 +24,12 @@ class CommPattern(enum.Enum):
     IDENTITY_FWD_ALLREDUCE_BWD = "identity", "all_reduce"
     REDUCESCATTER_FWD_GATHER_BWD = "reduce_scatter", "all_gather"
     GATHER_FWD_REDUCESCATTER_BWD = "all_gather", "reduce_scatter"
-    ZERO_FWD_IDENTITY_BWD = "zero", "identity"  # these two make a pending sum, and send nothing
+    ZERO_FWD_IDENTITY_BWD = "zero", "identity"  # these two leave a sum still owed, and send nothing
     PAD_FWD_SPLIT_BWD = "pad", "split"
 
     def __init__(self, forward: str, backward: str) -> None:
-        self.forward, self.backward = forward, backward
-
-
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-_JOINS, _CUTS = ("all_gather", "all_to_all", "pad"), ("split", "all_to_all", "reduce_scatter")
-Dims = tuple[tuple[int, ...], ...]
+        self.forward = forward
+        self.backward = backward
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,85 +45,130 @@ class CommSpec:
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, CommPattern):
             raise TypeError(f"a step's pattern is a CommPattern, not {self.pattern!r}")
-        for name, needed in ("gather_dim", _JOINS), ("shard_dim", _CUTS):
-            if (getattr(self, name) is None) == (self.pattern.forward in needed):
-                raise ValueError(
-                    f"{self.pattern.name} {'needs' if getattr(self, name) is None else 'takes no'} {name}="
-                )
+        joins = self.pattern.forward in ("all_gather", "all_to_all", "pad")
+        cuts = self.pattern.forward in ("split", "all_to_all", "reduce_scatter")
+        _check_given(self.pattern, "gather_dim", self.gather_dim, needed=joins)
+        _check_given(self.pattern, "shard_dim", self.shard_dim, needed=cuts)
 
     @functools.cached_property
     def axes(self) -> tuple[int, ...]:
+        """`axis`, always as a tuple."""
         return self.axis if isinstance(self.axis, tuple) else (self.axis,)
 
     def after(self, layout: Layout) -> Layout:
         """The layout that this step leaves, or an error that says why it cannot start from `layout`."""
-        if problem := self._problem(layout):
+        problem = why_not(self, layout)
+        if problem:
             raise ValueError(f"cannot apply '{self}' to {layout.spec}: {problem}")
-        return layout.with_spec(ShardingSpec(*self._move(layout.spec.dims, layout.spec.partial)))
-
-    def _move(self, dims: Dims, partial: tuple[int, ...]) -> tuple[Dims, tuple[int, ...]]:
-        axes, new = self.axes, list(dims)
-        if self.gather_dim is not None:
-            new[self.gather_dim] = new[self.gather_dim][: -len(axes)]
-        if self.shard_dim is not None:
-            new[self.shard_dim] += axes
-        if self.pattern.forward in ("zero", "pad"):
-            return tuple(new), tuple(sorted(partial + axes))
-        return tuple(new), partial and tuple(axis for axis in partial if axis not in axes)
-
-    def _problem(self, layout: Layout) -> str | None:
-        spec, axes, op = layout.spec, self.axes, self.pattern.forward
-        dims = [dim for dim in (self.gather_dim, self.shard_dim) if dim is not None]
-        if not axes or any(axis not in range(layout.mesh.ndim) for axis in axes):
-            return f"the mesh's axes are numbered 0 to {layout.mesh.ndim - 1}"
-        if any(dim not in range(-spec.ndim, spec.ndim) for dim in dims):
-            return f"the tensor has {spec.ndim} dimension(s)"
-        if len({dim % spec.ndim for dim in dims}) < len(dims):
-            return "gather_dim and shard_dim must differ"
-        if self.shard_dim is not None and layout._cuts[self.shard_dim]:
-            return f"dimension {self.shard_dim} has explicit sizes or parts; gather it first"
-        if self.gather_dim is not None:
-            own = spec.dims[self.gather_dim]
-            if own[-len(axes) :] != axes:
-                return f"only the last axes that split dimension {self.gather_dim} can leave it, and it has {list(own)}"
-            if layout._cuts[self.gather_dim] and own != axes:
-                return (
-                    f"dimension {self.gather_dim} has explicit sizes or parts, so gather all its axes at once"
-                )
-            return None
-        summing = op in ("all_reduce", "reduce_scatter")
-        busy = [axis for axis in axes if axis in spec.axes and not (summing and axis in spec.partial)]
-        return f"axis {busy[0]} is in use" if busy else None
+        dims, partial = move_axes(self, layout.spec.dims, layout.spec.partial)
+        return layout.with_spec(ShardingSpec(dims, partial))
 
     def __call__(self, local: Tensor, layout: Layout) -> Tensor:
-        """Run the step on this rank's block of a tensor that has `layout`. Differentiable."""
-        layout._check(local)
-        after, axis = self.after(layout), layout.mesh[self.axes]
-        joined, cut = self.gather_dim, self.shard_dim
-        options: dict[str, Any] = {}
-        if joined is not None and cut is not None:
-            options = {"gather_dim": joined, "gather_sizes": _group_sizes(layout, joined, axis.size)}
-            options |= {"shard_dim": cut, "shard_sizes": _group_sizes(after, cut, axis.size)}
-        elif joined is not None:
-            options = {"dim": joined, "sizes": _group_sizes(layout, joined, axis.size)}
-        elif cut is not None:
-            options = {"dim": cut, "sizes": _group_sizes(after, cut, axis.size)}
-        result = getattr(patterns, self.pattern.name.lower())(local, axis, **options)
-        return result if joined is None else in_part_order(result, joined, layout.cuts(joined))
+        """Run the step on this rank's block of a tensor that has `layout`. Gradients flow back through it."""
+        check_block(layout, local)
+        arguments = _dims_and_sizes(self, before=layout, after=self.after(layout))
+        pattern = getattr(patterns, self.pattern.name.lower())  # such as patterns.gather_fwd_split_bwd
+        result = pattern(local, layout.mesh[self.axes], **arguments)
+        if self.gather_dim is not None:
+            result = in_part_order(result, self.gather_dim, layout.cuts(self.gather_dim))
+        return result
 
     def __str__(self) -> str:
-        dims = " to ".join(f"dim {dim}" for dim in (self.gather_dim, self.shard_dim) if dim is not None)
-        over = f"axis {self.axis}" if len(self.axes) == 1 else f"axes {','.join(map(str, self.axes))}"
-        return " ".join(filter(None, [self.pattern.forward, dims, "over", over]))
+        words = [self.pattern.forward]
+        dims = _dims_of(self)
+        if dims:
+            words.append(" to ".join(f"dim {dim}" for dim in dims))
+        if len(self.axes) == 1:
+            words.append(f"over axis {self.axis}")
+        else:
+            words.append("over axes " + ",".join(str(axis) for axis in self.axes))
+        return " ".join(words)
 
     def __repr__(self) -> str:
-        dims = "".join(
-            f", {key}={dim}" for key in ("gather_dim", "shard_dim") if (dim := getattr(self, key)) is not None
-        )
-        return f"CommSpec({self.pattern}, axis={self.axis}{dims})"
+        text = f"{self.pattern}, axis={self.axis}"
+        if self.gather_dim is not None:
+            text += f", gather_dim={self.gather_dim}"
+        if self.shard_dim is not None:
+            text += f", shard_dim={self.shard_dim}"
+        return f"CommSpec({text})"
 
 
-def _group_sizes(layout: Layout, dim: int, size: int) -> list[int]:
-    """The block sizes of the `size` ranks that differ from this one only in the last axes of `dim`."""
-    first = layout.axis(dim).index // size * size
-    return layout.block_sizes(dim)[first : first + size]
+def move_axes(step: CommSpec, dims: Dims, partial: Axes) -> tuple[Dims, Axes]:
+    """What a step does to the two fields of a spec: its axes leave one job and take up another."""
+    new_dims = list(dims)
+    if step.gather_dim is not None:
+        new_dims[step.gather_dim] = new_dims[step.gather_dim][: -len(step.axes)]
+    if step.shard_dim is not None:
+        new_dims[step.shard_dim] += step.axes
+    if step.pattern.forward in ("zero", "pad"):  # they now owe a sum
+        partial = tuple(sorted(partial + step.axes))
+    elif partial:  # if they owed one, it has been taken
+        partial = tuple(axis for axis in partial if axis not in step.axes)
+    return tuple(new_dims), partial
+
+
+def why_not(step: CommSpec, layout: Layout) -> str | None:
+    """The reason why `step` cannot start from `layout`, or None if it can."""
+    spec = layout.spec
+    dims = _dims_of(step)
+    if not step.axes or any(axis not in range(layout.mesh.ndim) for axis in step.axes):
+        return f"the mesh's axes are numbered 0 to {layout.mesh.ndim - 1}"
+    if any(dim not in range(-spec.ndim, spec.ndim) for dim in dims):
+        return f"the tensor has {spec.ndim} dimension(s)"
+    if len(dims) == 2 and dims[0] % spec.ndim == dims[1] % spec.ndim:
+        return "gather_dim and shard_dim must differ"
+    if step.shard_dim is not None and step.shard_dim % spec.ndim in explicit_dims(layout):
+        return f"dimension {step.shard_dim} has explicit sizes or parts; gather it first"
+    if step.gather_dim is not None:
+        return _why_not_gather(step.axes, step.gather_dim, layout)
+
+    takes_a_sum = step.pattern.forward in ("all_reduce", "reduce_scatter")
+    for axis in step.axes:
+        settles_its_sum = takes_a_sum and axis in spec.partial
+        if axis in spec.axes and not settles_its_sum:
+            return f"axis {axis} is in use"
+    return None
+
+
+def _why_not_gather(axes: Axes, dim: int, layout: Layout) -> str | None:
+    splitting = layout.spec.dims[dim]
+    if splitting[-len(axes) :] != axes:
+        return f"only the last axes that split dimension {dim} can leave it, and it has {list(splitting)}"
+    if dim % layout.spec.ndim in explicit_dims(layout) and splitting != axes:
+        return f"dimension {dim} has explicit sizes or parts, so gather all its axes at once"
+    return None
+
+
+def _dims_and_sizes(step: CommSpec, before: Layout, after: Layout) -> dict[str, int | list[int]]:
+    """The pattern's keyword arguments: the dimensions that it joins and cuts, and the sizes of their blocks."""
+    axis = before.mesh[step.axes]
+    if step.gather_dim is not None and step.shard_dim is not None:
+        return {
+            "gather_dim": step.gather_dim,
+            "gather_sizes": _sizes_along(axis, before, step.gather_dim),
+            "shard_dim": step.shard_dim,
+            "shard_sizes": _sizes_along(axis, after, step.shard_dim),
+        }
+    if step.gather_dim is not None:
+        return {"dim": step.gather_dim, "sizes": _sizes_along(axis, before, step.gather_dim)}
+    if step.shard_dim is not None:
+        return {"dim": step.shard_dim, "sizes": _sizes_along(axis, after, step.shard_dim)}
+    return {}
+
+
+def _sizes_along(axis: Axis, layout: Layout, dim: int) -> list[int]:
+    """The block sizes of this rank and its peers on `axis`. It splits `dim` last, so the blocks are neighbours."""
+    own_block = layout.axis(dim).index
+    first_block = own_block - own_block % axis.size
+    return layout.block_sizes(dim)[first_block : first_block + axis.size]
+
+
+def _dims_of(step: CommSpec) -> list[int]:
+    return [dim for dim in (step.gather_dim, step.shard_dim) if dim is not None]
+
+
+def _check_given(pattern: CommPattern, name: str, dim: int | None, *, needed: bool) -> None:
+    if needed and dim is None:
+        raise ValueError(f"{pattern.name} needs {name}=")
+    if not needed and dim is not None:
+        raise ValueError(f"{pattern.name} takes no {name}=")

@@ -1,87 +1,79 @@
 """The integer program: pick one option for each decision, for the least cost that fits in memory."""
 
 import math
-import time
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Table = NDArray[np.float64]  # its last index is 0 for seconds and 1 for bytes
-SECONDS, BYTES = 0, 1
-GAP = 1e-4  # a plan that is proven this close to the best counts as the best
-_SCALE = 1e4  # HiGHS's tolerances are absolute and would swallow microseconds, so totals are scaled to this
+from .machinery import highs
+from .machinery.highs import Equation, Variables
+
+Table = NDArray[np.float64]  # of costs. Its last index is one of these two:
+SECONDS = 0
+BYTES = 1
+
+
+class Picks(NamedTuple):
+    options: list[int]  # for each decision, the option that it picks
+    gap: float  # the fraction by which their cost may exceed the optimum
 
 
 class Program:
-    """s[u, i] is 1 if decision u picks option i, and each s[u] adds up to 1.
+    """The variable s[u][i] is 1 if decision u picks option i, and each s[u] adds up to 1.
 
-    The cost of a pair of decisions is a product of two such variables, which is not linear. So e[u, v, i, j]
-    stands for the product: its rows must add up to s[u], and its columns to s[v].
+    The cost of a pair of decisions is a product of two such variables, which is not linear. So a variable
+    e[i, j] stands for s[u][i] * s[v][j]: the rows of e must add up to s[u], and its columns to s[v].
     """
 
-    def __init__(self, options: list[Table], pairs: dict[tuple[int, int], Table]) -> None:
-        from scipy import sparse
+    def __init__(self, option_costs: list[Table], pair_costs: dict[tuple[int, int], Table]) -> None:
+        self._option_costs = option_costs  # each is [option, 2]
+        self._pair_costs = pair_costs  # each is [option of u, option of v, 2]
+        self._variable_costs: list[Table] = []
+        self._variable_count = 0
 
-        self.options, self.pairs = options, pairs  # [option, 2], and [option of u, option of v, 2]
-        starts = np.cumsum([0, *map(len, options)])
-        self._s = s = [np.arange(a, b) for a, b in zip(starts, starts[1:])]
-        tables, count = list(options), starts[-1]
-        rows = [(own, own[:0]) for own in s]  # the variables to add, and those to subtract
-        for (u, v), table in pairs.items():
+        self._s = [self._new_variables(costs) for costs in option_costs]
+        equations = [Equation(add=s, total=1) for s in self._s]
+        for (u, v), costs in pair_costs.items():
             # Options that look alike from the other side share a row, which makes the program much smaller.
-            table, row_of = np.unique(table, axis=0, return_inverse=True)
-            table, column_of = np.unique(table, axis=1, return_inverse=True)
-            e = count + np.arange(table[..., 0].size).reshape(table.shape[:2])
-            rows += [(line, s[u][row_of.ravel() == i]) for i, line in enumerate(e)]
-            rows += [(line, s[v][column_of.ravel() == j]) for j, line in enumerate(e.T)]
-            tables.append(table.reshape(-1, 2))
-            count += e.size
-        signs = np.concatenate([np.repeat([1.0, -1.0], [len(plus), len(minus)]) for plus, minus in rows])
-        ends = np.cumsum([0, *(len(plus) + len(minus) for plus, minus in rows)])
-        columns = np.concatenate([np.concatenate(row) for row in rows])
-        self._matrix = sparse.csr_array((signs, columns, ends), (len(rows), count)).tocsc()
-        self._sums = (np.arange(len(rows)) < len(s)) * 1.0
-        self._costs = np.concatenate(tables)
+            costs, row_of = np.unique(costs, axis=0, return_inverse=True)
+            costs, column_of = np.unique(costs, axis=1, return_inverse=True)
+            e = self._new_variables(costs)
+            for i, row in enumerate(e):
+                equations.append(Equation(add=row, subtract=self._s[u][row_of.ravel() == i], total=0))
+            for j, column in enumerate(e.T):
+                equations.append(Equation(add=column, subtract=self._s[v][column_of.ravel() == j], total=0))
+        self._equations = highs.as_matrix(equations, self._variable_count)
 
-    def total(self, picks: list[int]) -> Table:
-        own = sum(table[pick] for table, pick in zip(self.options, picks))
-        return np.asarray(own + sum(table[picks[u], picks[v]] for (u, v), table in self.pairs.items()))
-
-    def minimise(self, what: int, budget: float | None, time_limit: float) -> tuple[list[int], float] | None:
-        """The picks, and the fraction by which they may exceed the optimum; or None if none were found."""
-        from scipy import optimize
-
-        deadline = time.monotonic() + time_limit
-        usable = np.flatnonzero(np.isfinite(self._costs[:, SECONDS]))
-        floor = sum(table[:, what].min() for table in self.options)
-        cost = self._costs[usable, what] * _SCALE / (floor or self._costs[usable, what].max() or 1)
-        memory = self._costs[None, usable, BYTES] * (_SCALE / (int(budget) + 0.5) if budget else 0)
-        matrix = self._matrix[:, usable]
-
-        # First allow fractions. That gives a bound, and for each variable the least that using it would add.
-        relaxed = optimize.linprog(cost, memory, [_SCALE], matrix, self._sums)
-        if relaxed.x is None:
+    def minimise(self, what: int, budget: float | None = None, time_limit: float = math.inf) -> Picks | None:
+        """The picks with the least SECONDS or BYTES, within a budget of bytes. None if none were found in time."""
+        costs = np.concatenate(self._variable_costs)
+        found = highs.minimise(
+            costs[:, what],
+            self._equations,
+            floor=sum(table[:, what].min() for table in self._option_costs),
+            allowed=np.isfinite(costs[:, SECONDS]),
+            integers=sum(len(s) for s in self._s),  # they come first. Once they are 0 or 1, so is every e
+            memory=costs[:, BYTES],
+            budget=budget,
+            gap=highs.GAP if what == SECONDS else 0,
+            time_limit=time_limit,
+        )
+        if found is None:
             return None
-        bound, extra = relaxed.fun, relaxed.lower.marginals
+        return Picks([int(found.values[s].argmax()) for s in self._s], found.gap)
 
-        # Then search among the promising variables only, and let more in until none of the rest could help.
-        best, picks, proven, margin = math.inf, None, bound, bound * GAP / 10 + 1e-6
-        gap = GAP if what == SECONDS else 0
-        while True:
-            kept, rest = np.flatnonzero(extra <= margin), np.sort(extra[extra > margin])
-            found = optimize.milp(
-                cost[kept],
-                integrality=usable[kept] <= self._s[-1][-1],
-                bounds=optimize.Bounds(0, 1),
-                constraints=[(matrix[:, kept], self._sums, self._sums), (memory[:, kept], 0, _SCALE)],
-                options={"time_limit": max(deadline - time.monotonic(), 0.1), "mip_rel_gap": gap},
-            )
-            if found.x is not None:
-                proven = max(proven, min([found.mip_dual_bound, *(bound + rest[:1])]))
-                if found.fun < best:
-                    chosen = np.zeros(len(self._costs))
-                    chosen[usable[kept]] = found.x
-                    best, picks = found.fun, [int(chosen[own].argmax()) for own in self._s]
-            if proven >= best * (1 - gap) - 1e-6 or not len(rest) or time.monotonic() > deadline:
-                return None if picks is None else (picks, max(0.0, 1 - proven / best) if best else 0.0)
-            margin = min(rest[min(len(kept) // 2, len(rest) - 1)], best - bound) + 1e-6
+    def total(self, picks: Picks) -> Table:
+        """The seconds and the bytes that these picks cost."""
+        options = picks.options
+        alone = sum(costs[option] for costs, option in zip(self._option_costs, options))
+        in_pairs = sum(costs[options[u], options[v]] for (u, v), costs in self._pair_costs.items())
+        return np.asarray(alone + in_pairs)
+
+    def _new_variables(self, costs: Table) -> Variables:
+        """One variable for each entry of a table. Returns their numbers, in the shape of the table."""
+        shape = costs.shape[:-1]
+        numbers = self._variable_count + np.arange(math.prod(shape))
+        self._variable_count += len(numbers)
+        self._variable_costs.append(costs.reshape(-1, 2))
+        return numbers.reshape(shape)

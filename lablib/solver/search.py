@@ -1,84 +1,25 @@
-"""`solve`: a strategy for every node of a module's graph."""
+"""`solve`: trace a module, price every strategy of every node, and let an integer program choose."""
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from ..comm import Mesh
-from ..sharding.layout import Layout
-from ..sharding.reshard import ReshardPlan, plan_reshard
-from ..transport.torch_internals import tree_map_only
-from .graph import Node, export, read_graph
-from .machinery.limits import check_module
-from .program import BYTES, GAP, SECONDS, Program, Table
-from .strategies import ShardingStrategy, StrategiesVector, block_bytes, build_vectors
-
-Module = TypeVar("Module", bound=nn.Module)
-_COPIES = {None: 1, "sgd": 2, "adam": 4}  # the weight; its gradient; two moments
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Solution:
-    """A plain value, which can be sent to ranks. Every figure in it is modelled."""
-
-    mesh: Mesh
-    vectors: dict[str, StrategiesVector]  # by node name, in graph order
-    strategies: dict[str, ShardingStrategy]  # the chosen ones
-    cost: float  # seconds, forward and backward, from whole inputs to whole outputs
-    memory: int  # bytes per rank
-    gap: float  # the optimum is proven to be within this fraction of `cost`
-    _examples: tuple[Any, ...]  # as meta tensors
-
-    @property
-    def replicated(self) -> list[str]:
-        """The operations that have no rule, and so run whole on every rank."""
-        nodes = (vector.node for vector in self.vectors.values())
-        return [n.name for n in nodes if n.rule is None and n.inputs and n.op not in ("output", "getitem")]
-
-    def layout(self, name: str) -> Layout:
-        """How a node's output, or a parameter, is laid out."""
-        node, spec = self.vectors[name].node, self.strategies[name].output_sharding_spec
-        return Layout(self.mesh, spec, node.shape or (), dtype=node.dtype, parts=node.parts)
-
-    def reshards(self, name: str) -> dict[int, ReshardPlan]:
-        """The conversions that a node's inputs need, by position."""
-        node, plans = self.vectors[name].node, {}
-        for i, (made, needed) in enumerate(zip(node.inputs, self.strategies[name].input_shardings or ())):
-            if self.strategies[made.name].output_sharding_spec != needed:
-                plans[i] = plan_reshard(
-                    self.layout(made.name), needed, forward_only=not made.returns_grad(node)
-                )
-        return plans
-
-    def apply(self, module: Module) -> Module:
-        """On every rank: a copy of `module` that holds only this rank's shards. It takes and returns whole tensors."""
-        from .execute import apply
-
-        return apply(self, module)
-
-    def __repr__(self) -> str:
-        lines = [f"{self.cost * 1e3:.3g} ms a step and {self.memory / 1e6:,.1f} MB a rank, modelled"]
-        if self.gap > GAP:
-            lines[0] += f"; within {self.gap:.2%} of the best"
-        for name, vector in self.vectors.items():
-            node, plans = vector.node, self.reshards(name)
-            if node.inputs and (plans or not vector.check_merge() and node.op not in ("output", "getitem")):
-                moves = ", ".join(f"{plan.source.spec} -> {plan.target.spec}" for plan in plans.values())
-                notes = [f"first {moves}"] if moves else []
-                notes += ["no rule: runs replicated"] if name in self.replicated else []
-                strategy = self.strategies[name].name
-                lines.append(f"  {node.label:<28} {strategy:<30} {'; '.join(notes)}".rstrip())
-        return "\n".join(lines)
+from .graph import Node
+from .machinery.arguments import check_budget, check_options, tensors_per_weight
+from .machinery.export import on_meta_device, trace_nodes
+from .program import BYTES, SECONDS, Picks, Program, Table
+from .solution import Solution
+from .strategies import block_bytes, build_vectors
 
 
 def solve(
     module: nn.Module,
-    example_inputs: tuple[Any, ...],
+    example_inputs: tuple[object, ...],
     mesh: Mesh,
     *,
     memory_budget: float | None = None,
@@ -99,110 +40,123 @@ def solve(
     return problem.solve(memory_budget, time_limit)
 
 
+class Following(NamedTuple):
+    """The program chooses only for some nodes, the leaders. Each node follows one of them, perhaps itself."""
+
+    leader: Node
+    strategies: NDArray[np.intp]  # for each strategy of the leader, the number of the node's own
+
+
 class Problem:
     """All the costs of one module on one mesh. It can be solved for many budgets."""
 
     def __init__(
         self,
         module: nn.Module,
-        inputs: tuple[Any, ...],
+        inputs: tuple[object, ...],
         mesh: Mesh,
         *,
         flops: float = 1e13,
         optimizer: str | None = None,
         fold: bool = True,
     ) -> None:
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"solve takes a whole Mesh, such as Mesh((2, 4)); got {mesh!r}")
-        if optimizer not in _COPIES or not flops > 0:
-            raise ValueError(
-                f"optimizer is one of {list(_COPIES)} and flops is positive; got {optimizer!r} and {flops}"
-            )
-        if isinstance(module, nn.Module):  # `export` refuses anything else
-            check_module(module)
-        nodes = list(dict.fromkeys(read_graph(export(module, inputs), module, inputs).values()))
-        self.mesh, self.vectors = mesh, build_vectors(nodes, mesh, flops, _COPIES[optimizer])
-        self._examples = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), inputs)
-        self.follows = self._decisions(fold)
-        self.program = self._program()
-
-    def _edge(self, node: Node, position: int) -> Table:
-        """[producer's strategy, ours, 2]: the time to convert one input, and the memory for the converted copy."""
-        producer, vector = node.inputs[position], self.vectors[node]
-        needed = [(s.input_shardings or ())[position] for s in vector]
-        seconds = np.array([(s.resharding_costs or [])[position] for s in vector]).T
-        differ = np.array(
-            [[made.output_sharding_spec != spec for spec in needed] for made in self.vectors[producer]]
-        )
-        return np.stack([seconds, differ * [block_bytes(producer, spec, self.mesh) for spec in needed]], -1)
-
-    def _decisions(self, fold: bool) -> dict[Node, tuple[Node, np.ndarray]]:
-        """For each node: the node that decides for it, and its own strategy under each of that one's."""
-        follows: dict[Node, tuple[Node, np.ndarray]] = {}
-        for node, vector in self.vectors.items():
-            if node.pinned or (fold and vector.check_merge()):  # take the strategy that is cheapest to reach
-                leader, theirs = follows[node.inputs[0]]
-                edge = self._edge(node, 0)
-                follows[node] = leader, np.lexsort((edge[..., BYTES], edge[..., SECONDS]))[theirs, 0]
-            else:
-                follows[node] = node, np.arange(len(vector))
-        for node, vector in self.vectors.items():  # a weight with one user is stored as that user needs it
-            if node.op == "parameter" and len(vector.following_nodes) == 1:
-                (user,) = vector.following_nodes
-                if follows[user][0] is user:
-                    edge = self._edge(user, user.inputs.index(node))
-                    follows[node] = user, (edge[..., BYTES] + edge[..., SECONDS]).argmin(0)
-        return follows
-
-    def _program(self) -> Program:
-        leaders = [node for node, (leader, _) in self.follows.items() if leader is node]
-        number = {node: i for i, node in enumerate(leaders)}
-        options = [np.zeros((len(self.vectors[leader]), 2)) for leader in number]
-        pairs: dict[tuple[int, int], Table] = {}
-        for node, vector in self.vectors.items():
-            leader, ours = self.follows[node]
-            v = number[leader]
-            costs = np.array([(s.compute_cost + s.communication_cost, s.memory_cost) for s in vector])
-            options[v] += costs[ours]
-            for position, producer in enumerate(node.inputs):
-                their_leader, theirs = self.follows[producer]
-                u, edge = number[their_leader], self._edge(node, position)
-                if u == v or len(theirs) == 1:
-                    options[v] += edge[theirs, ours]
-                elif len(ours) == 1:
-                    options[u] += edge[theirs, ours]
-                else:
-                    pairs[u, v] = pairs.get((u, v), 0) + edge[np.ix_(theirs, ours)]
-        self._number = number
-        return Program(options, pairs)
+        check_options(mesh, flops, optimizer)
+        nodes = trace_nodes(module, inputs)
+        self.mesh = mesh
+        self.vectors = build_vectors(nodes, mesh, flops, copies=tensors_per_weight(optimizer))
+        self.follows = self._choose_leaders(fold)
+        leaders = [node for node in nodes if self.follows[node].leader is node]
+        self.decision_of = {leader: number for number, leader in enumerate(leaders)}
+        self.program = self._build_program()
+        self._examples = on_meta_device(inputs)
 
     def solve(self, budget: float | None = None, time_limit: float = 4) -> Solution:
-        if budget is not None and not 0 < budget <= math.inf:
-            raise ValueError(f"memory_budget is a positive number of bytes, or None; got {budget}")
-        picks, gap = self._search(budget, time_limit)
-        seconds, nbytes = self.program.total(picks)
-        chosen = {
-            n.name: self.vectors[n][own[picks[self._number[leader]]]]
-            for n, (leader, own) in self.follows.items()
-        }
-        vectors = {node.name: vector for node, vector in self.vectors.items()}
-        return Solution(self.mesh, vectors, chosen, float(seconds), int(nbytes), gap, self._examples)
+        """The fastest solution that needs at most `budget` bytes a rank."""
+        if budget is None or budget == math.inf:
+            found = self.program.minimise(SECONDS)
+        else:
+            check_budget(budget, self.least_memory)
+            found = self.program.minimise(SECONDS, budget, time_limit)
+        if found is None:  # time ran out, but the plan with the least memory is known to fit
+            found = Picks(self._smallest.options, gap=1.0)
 
-    @functools.cached_property
-    def _smallest(self) -> list[int]:
-        found = self.program.minimise(BYTES, None, math.inf)
-        assert found  # running everything whole is always a plan
-        return found[0]
+        chosen = {}
+        for node, (leader, own_strategies) in self.follows.items():
+            leaders_strategy = found.options[self.decision_of[leader]]
+            chosen[node.name] = self.vectors[node][own_strategies[leaders_strategy]]
+        vectors = {node.name: vector for node, vector in self.vectors.items()}
+        seconds, nbytes = self.program.total(found)
+        return Solution(self.mesh, vectors, chosen, float(seconds), int(nbytes), found.gap, self._examples)
 
     def least_memory(self) -> int:
+        """The smallest budget that any plan fits in."""
         return int(self.program.total(self._smallest)[BYTES])
 
-    def _search(self, budget: float | None, time_limit: float) -> tuple[list[int], float]:
-        if budget is None or budget == math.inf:
-            return self.program.minimise(SECONDS, None, math.inf) or (self._smallest, 1.0)
-        if budget < self.least_memory():
-            raise ValueError(
-                f"no plan fits in {budget:,.0f} bytes a rank. The least that would do is "
-                f"memory_budget={self.least_memory():_}; or use more ranks, or a smaller batch."
-            )
-        return self.program.minimise(SECONDS, budget, time_limit) or (self._smallest, 1.0)
+    @functools.cached_property
+    def _smallest(self) -> Picks:
+        found = self.program.minimise(BYTES)
+        assert found is not None  # running everything whole is always a plan
+        return found
+
+    def _choose_leaders(self, fold: bool) -> dict[Node, Following]:
+        """The fewer the leaders, the smaller the program."""
+        follows: dict[Node, Following] = {}
+        for node, vector in self.vectors.items():
+            if node.pinned or (fold and vector.check_merge()):
+                # After each strategy of its producer, take the one that is quickest to reach, then the smallest.
+                edge = self._edge_costs(node, 0)
+                cheapest = np.lexsort((edge[..., BYTES], edge[..., SECONDS]))[:, 0]
+                producer = follows[node.inputs[0]]
+                follows[node] = Following(producer.leader, cheapest[producer.strategies])
+            else:
+                follows[node] = Following(node, np.arange(len(vector)))
+
+        # A weight with only one user is stored as that user needs it, so that the edge costs nothing.
+        for node, vector in self.vectors.items():
+            if node.op == "parameter" and len(vector.following_nodes) == 1:
+                user = vector.following_nodes[0]
+                if follows[user].leader is user:
+                    edge = self._edge_costs(user, user.inputs.index(node))
+                    cheapest = (edge[..., BYTES] + edge[..., SECONDS]).argmin(axis=0)
+                    follows[node] = Following(user, cheapest)
+        return follows
+
+    def _build_program(self) -> Program:
+        """One decision for each leader. It bears the costs of all the nodes that follow it."""
+        option_costs = [np.zeros((len(self.vectors[leader]), 2)) for leader in self.decision_of]
+        pair_costs: dict[tuple[int, int], Table] = {}
+        for node in self.vectors:
+            leader, ours = self.follows[node]
+            v = self.decision_of[leader]
+            option_costs[v] += self._node_costs(node)[ours]
+            for position, producer in enumerate(node.inputs):
+                producers_leader, theirs = self.follows[producer]
+                u = self.decision_of[producers_leader]
+                edge = self._edge_costs(node, position)
+                if u == v or len(theirs) == 1:  # the edge's cost depends only on our decision,
+                    option_costs[v] += edge[theirs, ours]
+                elif len(ours) == 1:  # only on the producer's,
+                    option_costs[u] += edge[theirs, ours]
+                else:  # or on both
+                    pair_costs[u, v] = pair_costs.get((u, v), 0) + edge[np.ix_(theirs, ours)]
+        return Program(option_costs, pair_costs)
+
+    def _node_costs(self, node: Node) -> Table:
+        """[strategy, 2]: the time to run the node, and the memory for its output."""
+        costs = []
+        for strategy in self.vectors[node]:
+            costs.append((strategy.compute_cost + strategy.communication_cost, strategy.memory_cost))
+        return np.array(costs)
+
+    def _edge_costs(self, node: Node, position: int) -> Table:
+        """[producer's strategy, ours, 2]: the time to reshard one input, and the memory for the new copy."""
+        producer = node.inputs[position]
+        produced = [strategy.output_sharding_spec for strategy in self.vectors[producer]]
+        costs = np.zeros((len(produced), len(self.vectors[node]), 2))
+        for ours, strategy in enumerate(self.vectors[node]):
+            assert strategy.input_shardings and strategy.resharding_costs  # the node has inputs
+            needed = strategy.input_shardings[position]
+            copy_bytes = block_bytes(producer, needed, self.mesh)
+            costs[:, ours, SECONDS] = strategy.resharding_costs[position]
+            costs[:, ours, BYTES] = [0 if spec == needed else copy_bytes for spec in produced]
+        return costs

@@ -10,7 +10,8 @@ from torch import nn
 
 from ..comm import Mesh
 from ..solver.graph import Node
-from ..solver.search import Problem, Solution
+from ..solver.search import Problem
+from ..solver.solution import Solution
 from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, Canvas, Picture, format_bytes, format_seconds
 

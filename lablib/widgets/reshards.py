@@ -4,6 +4,7 @@ import itertools
 
 import ipywidgets as w
 
+from ..sharding.cost import get_comm_cost
 from ..sharding.layout import Layout
 from ..sharding.reshard import ReshardPlan
 from ..sharding.steps import COLLECTIVES
@@ -32,7 +33,7 @@ def draw_step(plan: ReshardPlan, number: int) -> Picture:
         f"[{x.spec}" if i == number - 1 else f"{x.spec}]" if i == number else str(x.spec)
         for i, x in enumerate(plan.layouts)
     )
-    cost = plan._cost_of(number - 1)["forward"]
+    cost = get_comm_cost(before, step, model=plan.model)["forward"]
     price = (
         f"{format_seconds(cost)} forward, modelled"
         if plan.model == "physical"

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import saved_neox, token_ids
 from oracle import on_mesh
+from recorded import DATA
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -52,10 +53,18 @@ def convert(model, folder, degree, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (3, 1), (2, 2)])
-@pytest.mark.parametrize("degree", [1, 2])
 @pytest.mark.parametrize("form", ["parallel", "sequential"])
-def test_fastertransformers_own_folders(clusters, shared, form, degree, tp, pp):
-    root = shared / "fixtures/ft-gptneox" / form
+def test_fastertransformers_own_folders(clusters, form, tp, pp):
+    check_fastertransformers_folder(clusters, DATA / "fastertransformer" / form, 2, tp, pp)
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize("form", ["parallel", "sequential"])
+def test_fastertransformers_own_folders_for_one_gpu(clusters, shared, form, tp, pp):
+    check_fastertransformers_folder(clusters, shared / "fixtures/ft-gptneox" / form, 1, tp, pp)
+
+
+def check_fastertransformers_folder(clusters, root, degree, tp, pp):
     expected = load_file(root / "expected.safetensors")
     ids = expected["input_ids"]
     logits, out = on_mesh(

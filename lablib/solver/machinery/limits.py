@@ -38,7 +38,7 @@ def check_tables(strategies: Mapping[Node, int], mesh: Mesh) -> None:
     _check(pairs, _MAX_PAIRS, "pairs of strategies", mesh)
     # Tensors that are alike share one table, which has a cost from each of their specs to each other.
     tensors = {
-        (producer.shape or (), producer.dtype, producer.returns_grad(node))
+        (producer.shape or (), producer.dtype, producer.gets_grad_from(node))
         for producer, node in uses
         if strategies[producer] * strategies[node] > 1
     }
