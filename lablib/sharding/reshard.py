@@ -112,7 +112,8 @@ class SpecGraph:
 
     def _steps_from(self, dims: Dims, partial: Axes, explicit: frozenset[int]) -> list[CommSpec]:
         """A mesh axis splits a dimension, owes a sum, or holds copies. A step gives it another of these jobs."""
-        can_cut = tuple(dim for dim in range(len(dims)) if dim not in explicit)  # explicit blocks are final
+        # A dimension with explicit sizes or parts cannot be cut any further.
+        can_cut = tuple(dim for dim in range(len(dims)) if dim not in explicit)
         steps: list[CommSpec] = []
         for dim, splitting in enumerate(dims):
             # Only the last axes can leave a dimension, and explicit blocks must be joined all at once.
