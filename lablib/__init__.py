@@ -49,7 +49,8 @@ from .sharding.randomness import RandomStream
 from .sharding.reshard import ReshardPlan, plan_reshard
 from .sharding.spec import ShardingSpec
 from .sharding.steps import CommPattern, CommSpec
-from .solver.search import Solution, solve
+from .solver.search import solve
+from .solver.solution import Solution
 from .solver.strategies import ShardingStrategy, StrategiesVector
 from .transport.world import device, rank, world_size
 

@@ -52,7 +52,9 @@ def run(args: Namespace) -> None:
     print(f"{args.ckpt_path} on {where}: the median of {args.rounds} rounds, and their range")
     for (work, engine), samples in rates.items():
         unit, size = {"read": ("GB/s", 1e9), "multiply": ("GFLOP/s", 1e9)}.get(work, ("tokens/s", 1))
-        middle, low, high = statistics.median(samples) / size, min(samples) / size, max(samples) / size
+        middle = statistics.median(samples) / size
+        low = min(samples) / size
+        high = max(samples) / size
         print(f"  {work:<17} {engine:<18} {middle:8.1f} {unit:<9} ({low:.1f} to {high:.1f})")
 
 
@@ -89,7 +91,8 @@ def measure(
             engines["transformers fp32"] = peers.transformers(files)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(files.config.vocabulary, (prompt + BATCH,), generator=generator).tolist()
-    one, many = [ids[:1]], [[token] for token in ids[:BATCH]]
+    one = [ids[:1]]
+    many = [[token] for token in ids[:BATCH]]
     cases: dict[tuple[str, str], Case] = {("read", "the machine"): roofline.reading(bytes_per_token(decoder))}
     cases["multiply", "the machine"] = roofline.multiplying()
     cases["decode", "top-k 50"] = partial(peers.ours(decoder, top_k=50, seed=0), one, new), new

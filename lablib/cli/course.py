@@ -45,7 +45,8 @@ def _update(folder: Path, written: dict[str, Any], solutions: bool) -> list[str]
     notes = []
     for name, original in _originals():
         path = folder / name
-        there, wanted = os.path.lexists(path), solutions or not name.endswith("solutions.py")
+        there = os.path.lexists(path)
+        wanted = solutions or not name.endswith("solutions.py")
         found = _checksum(path.read_bytes()) if path.is_file() else None
         if there and (found is None or found not in (written.get(name), _checksum(original))):
             if not wanted:

@@ -32,9 +32,11 @@ def run(args: Namespace) -> int:
     failed = []
     for check in versions, machine, gpus, backends, ranks, numba, triton, course, models:
         try:
-            mark, text = " ", check()
+            mark = " "
+            text = check()
         except Exception as error:  # a report is wanted most where something is broken
-            mark, text = "!", str(error) if isinstance(error, Missing | ValueError) else repr(error)
+            mark = "!"
+            text = str(error) if isinstance(error, Missing | ValueError) else repr(error)
             failed.append(check)
         print(f"{mark} {check.__name__:<9}{text}", flush=True)
     return int(ranks in failed)
@@ -54,7 +56,8 @@ def machine() -> str:
 
 
 def gpus() -> str:
-    if count := torch.cuda.device_count():
+    count = torch.cuda.device_count()
+    if count:
         cards = map(torch.cuda.get_device_properties, range(count))
         return ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards)
     if shutil.which("nvidia-smi"):
@@ -66,7 +69,8 @@ def gpus() -> str:
 
 def backends() -> str:
     found = [name for name in ("gloo", "nccl") if dist.is_backend_available(name)]
-    if lacking := {"gloo", "nccl" if torch.cuda.device_count() else "gloo"} - set(found):
+    lacking = {"gloo", "nccl" if torch.cuda.device_count() else "gloo"} - set(found)
+    if lacking:
         raise Missing(f"this build of torch has no {' or '.join(lacking)}. Install an official one.")
     return ", ".join(found)
 
@@ -102,13 +106,15 @@ def triton() -> str:
 
 
 def course() -> str:
-    if missing := lab.missing_packages():
+    missing = lab.missing_packages()
+    if missing:
         raise Missing(f"only the library is installed. For the notebooks: pip install {' '.join(missing)}")
     return f"JupyterLab {_version('jupyterlab')}; `lablib lab` opens it"
 
 
 def models() -> str:
-    if missing := [name for name in fetch.MODELS if not fetch.cached(name)]:
+    missing = [name for name in fetch.MODELS if not fetch.cached(name)]
+    if missing:
         raise Missing(
             f"{len(missing)} of {len(fetch.MODELS)} are not in the cache. "
             "Notebooks download what they need, or `lablib fetch` gets them all now."

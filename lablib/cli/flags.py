@@ -49,7 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--lib_path", metavar="PATH", help="unused")
 
     add = parser.add_argument_group("choosing tokens").add_argument
-    whole, real = partial(add, type=int, metavar="N"), partial(add, type=float, metavar="X")
+    whole = partial(add, type=int, metavar="N")
+    real = partial(add, type=float, metavar="X")
     whole("--output_len", "--max_new_tokens", default=32, help="new tokens per prompt, at most (32)")
     whole("--top_k", default=1, help="sample among the N likeliest; 0 is no limit (1: greedy)")
     real("--top_p", default=0.0, help="with a --top_k other than 1, those that add up to X")
@@ -69,7 +70,8 @@ def check(args: Namespace) -> None:
     if not under_torchrun() and any(int(os.environ.get(name, 1)) > 1 for name in _MPI):
         raise ValueError(f"it starts its own ranks, so drop mpirun and run: lablib {shlex.join(args.argv)}")
     for flag in "tensor_para_size", "pipeline_para_size", "max_batch_size", "max_seq_len", "beam_width":
-        if (value := getattr(args, flag)) is not None and value < 1:
+        value = getattr(args, flag)
+        if value is not None and value < 1:
             raise ValueError(f"--{flag} is a whole number from 1 up, not {value}")
     if args.top_k < 0 or not 0 <= args.top_p <= 1:
         raise ValueError(

@@ -156,7 +156,8 @@ def _readable(result: dict[str, Any]) -> str:
         )
         return safe.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
-    lines, beams = ["[Context]", show(result["prompt"], result["prompt_tokens"])], result["continuations"]
+    lines = ["[Context]", show(result["prompt"], result["prompt_tokens"])]
+    beams = result["continuations"]
     for i, beam in enumerate(beams):
         lines += ["[Output]" if len(beams) == 1 else f"[Output {i + 1}]", show(beam["text"], beam["tokens"])]
     return "\n".join(lines) + "\n"

@@ -62,24 +62,34 @@ def llama_cpp(files: Checkpoint, kind: str, most_rows: int, longest: int) -> Eng
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(files, path := Path(folder) / "model.gguf", kind)
         how = c.llama_model_default_params()
-        how.use_mmap, how.n_gpu_layers = False, 0
-        if not (model := c.llama_model_load_from_file(bytes(path), how)):
+        how.use_mmap = False
+        how.n_gpu_layers = 0
+        model = c.llama_model_load_from_file(bytes(path), how)
+        if not model:
             raise ValueError("llama.cpp could not load this model: leave it out with --peers transformers")
     how, longest = c.llama_context_default_params(), longest + -longest % 256  # as it would round it
     how.n_threads = how.n_threads_batch = torch.get_num_threads()
-    how.n_seq_max, how.n_ctx, how.n_batch = most_rows, most_rows * longest, most_rows * longest
-    context, batch = c.llama_init_from_model(model, how), c.llama_batch_init(most_rows * longest, 0, 1)
+    how.n_seq_max = most_rows
+    how.n_ctx = most_rows * longest
+    how.n_batch = most_rows * longest
+    context = c.llama_init_from_model(model, how)
+    batch = c.llama_batch_init(most_rows * longest, 0, 1)
 
     def run(rows: list[list[int]], new: int) -> list[list[int]]:
         c.llama_memory_clear(c.llama_get_memory(context), False)
-        full, done = [list(row) for row in rows], 0
+        full = [list(row) for row in rows]
+        done = 0
         for _ in range(new):
             fed = [(r, at) for r, row in enumerate(full) for at in range(done, len(row))]
             batch.n_tokens, done = len(fed), len(full[0])
             for i, (r, at) in enumerate(fed):
-                batch.token[i], batch.pos[i], batch.logits[i] = full[r][at], at, at == done - 1
-                batch.n_seq_id[i], batch.seq_id[i][0] = 1, r
-            if code := c.llama_decode(context, batch):
+                batch.token[i] = full[r][at]
+                batch.pos[i] = at
+                batch.logits[i] = at == done - 1
+                batch.n_seq_id[i] = 1
+                batch.seq_id[i][0] = r
+            code = c.llama_decode(context, batch)
+            if code:
                 raise ValueError(f"llama.cpp failed with code {code}: leave it out with --peers transformers")
             logits = np.ctypeslib.as_array(c.llama_get_logits(context), (len(full), files.config.vocabulary))
             for row, token in zip(full, logits.argmax(1).tolist()):
@@ -95,7 +105,8 @@ def llama_cpp(files: Checkpoint, kind: str, most_rows: int, longest: int) -> Eng
 def _write_gguf(files: Checkpoint, path: Path, kind: str) -> None:
     import gguf
 
-    config, out = files.config, gguf.GGUFWriter(path, "gptneox")
+    config = files.config
+    out = gguf.GGUFWriter(path, "gptneox")
     out.add_context_length(config.context or 2048)
     out.add_embedding_length(config.width)
     out.add_block_count(config.layers)

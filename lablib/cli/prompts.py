@@ -60,7 +60,8 @@ def _decode(data: bytes, origin: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line, byte = data.count(b"\n", 0, error.start) + 1, data[error.start : error.start + 1]
+        line = data.count(b"\n", 0, error.start) + 1
+        byte = data[error.start : error.start + 1]
         guess = "it may be cut short"
         if encoding == "utf-8" and error.reason != "unexpected end of data":
             guess = f"it may be Windows-1252 or Latin-1, where that is {byte.decode('cp1252', 'replace')!r}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..comm import Mesh
-from ..sharding.layout import Layout, deal
+from ..sharding.layout import Layout, even_sizes
 from .machinery.config_checks import check_sizes, check_split
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu")
@@ -75,7 +75,7 @@ class Config:
         dim = 0 if spec.startswith("S") else 1
         units = getattr(self, unit)
         unit_length = shape[dim] // units  # a head has many rows, and they must stay on one rank
-        sizes = [count * unit_length for count in deal(units, tp)]
+        sizes = [count * unit_length for count in even_sizes(units, tp)]
         return Layout(mesh, spec, shape, sizes={dim: sizes})
 
     def stages(self, count: int) -> list[range]:

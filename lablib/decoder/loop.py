@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import comm
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from .cache import Cache
 from .model import Model
 from .search import Chooser, Search
@@ -94,7 +94,7 @@ def through_the_stages(model: Model, queue: deque[Work]) -> Iterator[tuple[Work,
     tp = model.mesh["tp"]
     pp = model.mesh["pp"]
     stage = pp.index
-    vocabulary_sizes = deal(model.config.vocabulary, tp.size)
+    vocabulary_sizes = even_sizes(model.config.vocabulary, tp.size)
     at_stage: list[Work | None] = [None] * pp.size
     while queue or any(at_stage[:-1]):
         previous = at_stage[stage]
@@ -138,6 +138,6 @@ def _chunks(prompts: dict[int, list[int]]) -> Iterator[tuple[Sequence[int], Sequ
 
 def _split(searches: Sequence[Search], count: int) -> Iterator[Microbatch]:
     start = 0
-    for size in deal(len(searches), count):
+    for size in even_sizes(len(searches), count):
         yield Microbatch(list(searches[start : start + size]))
         start += size

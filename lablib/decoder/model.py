@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import comm
 from ..comm import Mesh
 from ..kernels.reference import ACTIVATIONS, Kernels, Linear, Norm, make_rotary_table, rotate
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from .config import Config, Share
 from .weights import Layer, Weights
 
@@ -90,7 +90,7 @@ class Model:
         tp = self.mesh["tp"]
         norm, w = self.weights.head
         logits = self.linear(layer_norm(x, norm), w)
-        return comm.all_gather(logits, tp, dim=2, sizes=deal(self.config.vocabulary, tp.size))
+        return comm.all_gather(logits, tp, dim=2, sizes=even_sizes(self.config.vocabulary, tp.size))
 
     def linear(self, x: Tensor, w: Linear) -> Tensor:
         weight, bias = self.kernels.unpack(w)

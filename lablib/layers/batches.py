@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ..comm import Mesh
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from .machinery.checks import count_rows
 from .machinery.labels import IGNORED, Labels, ShardedBatch
 
@@ -30,7 +30,7 @@ def shard_batch(batch: Batch, mesh: Mesh) -> Batch:
     replicas = mesh["dp"]
     whole: Mapping[str, Any] = batch if isinstance(batch, Mapping) else {"": batch}
     rows = count_rows(whole, replicas.size)
-    sizes = deal(rows, replicas.size)
+    sizes = even_sizes(rows, replicas.size)
     start = sum(sizes[: replicas.index])
     own_rows = slice(start, start + sizes[replicas.index])
     part = {key: value[own_rows] if _has_rows(value, rows) else value for key, value in whole.items()}

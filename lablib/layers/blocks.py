@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
 from ..sharding.agreement import agree
-from ..sharding.layout import Layout, deal, part_lengths
+from ..sharding.layout import Layout, even_sizes, part_lengths
 from ..sharding.spec import ShardingSpec
 from ..transport import world
 from ..transport.groups import check_axis
@@ -31,10 +31,10 @@ def split_layout(
     sizes = []  # for each part, the size of each rank's block
     for length in lengths:
         if heads is None:
-            sizes.append(deal(length, axis.size))
+            sizes.append(even_sizes(length, axis.size))
         else:
             head_size = length // heads
-            sizes.append([own_heads * head_size for own_heads in deal(heads, axis.size)])
+            sizes.append([own_heads * head_size for own_heads in even_sizes(heads, axis.size)])
     spec = ShardingSpec(tuple(axis.dims if d == dim else () for d in range(tensor.ndim)))  # such as S0R
     return Layout(axis.mesh, spec, tensor.shape, dtype=tensor.dtype, sizes={dim: sizes}, parts={dim: lengths})
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis
 from ..layers.machinery.labels import IGNORED
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from ..transport.torch_internals import tree_flatten, tree_unflatten
 
 
@@ -35,7 +35,7 @@ def cut_batch(
             f"{count} microbatches need tensors that all have the same number of rows, {count} or more; "
             f"these have {sorted(lengths)}. Every rank passes the whole batch."
         )
-    sizes = deal(lengths.pop(), count)
+    sizes = even_sizes(lengths.pop(), count)
     pieces = [leaf.split(sizes) if _has_rows(leaf) else [leaf] * count for leaf in leaves]
 
     microbatches = []

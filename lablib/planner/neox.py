@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..decoder.config import Config
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from .work import Rank, Work, embedding, head_and_loss, tie
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def neox_training(config: "PreTrainedConfig", rank: Rank, pp: int, rows: int, le
     layer += 4 * rank.all_reduce(tokens * width)  # attention and the MLP, forward and backward
     layer += rank.keep(tokens * _saved_per_token(config, rank))
 
-    stages = [count * layer for count in deal(config.num_hidden_layers, pp)]
+    stages = [count * layer for count in even_sizes(config.num_hidden_layers, pp)]
     for stage in range(pp - 1):
         stages[stage] += rank.send(tokens * width)
     table = embedding(rank, config.vocab_size, width, tokens)

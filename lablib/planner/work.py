@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from ..comm import Mesh
-from ..sharding.layout import Layout, deal
+from ..sharding.layout import Layout, even_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +89,6 @@ def divide_up(count: int, parts: int) -> int:
 @functools.lru_cache(1024)  # every mesh asks about the same few lengths
 def _block_length(length: int, tp: int, index: int) -> int:
     # Policies deal out their blocks. The default cut has the same first block, and is quicker on a huge mesh.
-    sizes = {0: deal(length, tp)} if index > 0 else None
+    sizes = {0: even_sizes(length, tp)} if index > 0 else None
     layout = Layout(Mesh(tp=tp), "S0", (length,), sizes=sizes)
     return layout.local_shape(index)[0]

@@ -13,7 +13,7 @@ from ..layers.linear import ColumnParallelLinear, RowParallelLinear
 from ..layers.machinery.modules import in_dim, out_dim
 from ..layers.machinery.random_layers import draw_from, is_stock_dropout
 from ..layers.machinery.takeover import inherit
-from ..sharding.layout import Layout, deal
+from ..sharding.layout import Layout, even_sizes
 from .machinery.arguments import Count, check_attributes, check_shrinkable, count_of, expect
 
 __all__ = ["Attention", "Column", "Dropout", "Features", "Row", "Rule", "Vocab"]
@@ -170,7 +170,7 @@ class Attention(Rule):
         heads = count_of(self.heads, config)
         for name in self.shrink:
             assert heads is not None, "to shrink attributes, the rule needs heads="
-            own_heads = deal(heads, axis.size)[axis.index]
+            own_heads = even_sizes(heads, axis.size)[axis.index]
             per_head = getattr(module, name) // heads
             setattr(attention, name, own_heads * per_head)
         if self.dropout:

@@ -12,7 +12,7 @@ from torch import nn
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..pipeline.stages import Stages
-from ..sharding.layout import deal
+from ..sharding.layout import even_sizes
 from ..transport.torch_internals import child_dict
 from .machinery.checks import check_mesh
 from .machinery.cuts import check_cut, checked_sizes, swap_module, swapped_out, tied_across_ranks
@@ -147,7 +147,7 @@ class _CutModel(StagesOfOneModel):
 def _deal_modules(anatomy: Anatomy, count: int, given: Sizes | None) -> list[list[str]]:
     """The names of the modules in each of `count` stages."""
     layers = anatomy.layers
-    wanted = deal(len(layers), count) if given is None else given
+    wanted = even_sizes(len(layers), count) if given is None else given
     sizes = checked_sizes(wanted, len(layers), count, before=len(anatomy.before), after=len(anatomy.after))
     stages = []
     start = 0

@@ -254,7 +254,7 @@ def part_lengths(length: int, parts: int | Sequence[int]) -> list[int]:
     return lengths
 
 
-def deal(items: int, blocks: int) -> list[int]:
+def even_sizes(items: int, blocks: int) -> list[int]:
     """Share out items in blocks that differ by one at most: 6 heads over 4 ranks is 2, 2, 1, 1."""
     check_listable(blocks, "blocks")
     sizes = []

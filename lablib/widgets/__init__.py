@@ -8,7 +8,7 @@ from ..pipeline.schedule import Schedule
 from ..sharding.calibration import CalibratedMesh
 from ..sharding.layout import Layout
 from ..sharding.reshard import ReshardPlan
-from ..solver.search import Solution
+from ..solver.solution import Solution
 from .costs import cost_explorer, draw_calibration
 from .decoding import cache_explorer, prompt_box, stage_timeline
 from .deployments import planner_explorer

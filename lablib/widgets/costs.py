@@ -21,7 +21,8 @@ class _LogPlot:
     def __init__(
         self, canvas: Canvas, box: tuple[float, ...], sizes: Any, seconds: Any, y_labels: bool = True
     ) -> None:
-        self.canvas, (self.left, self.top, self.width, self.height) = canvas, box
+        self.canvas = canvas
+        (self.left, self.top, self.width, self.height) = box
         self.sizes = np.log10([min(sizes), max(sizes)])
         self.seconds = np.floor(np.log10(min(seconds))), np.ceil(np.log10(max(seconds)) + 1e-9)
         bottom = self.top + self.height
@@ -47,7 +48,8 @@ class _LogPlot:
 
 
 def draw_costs(alpha: float, beta: float, nbytes: float, ranks: int) -> Picture:
-    axis, sizes = Mesh(ranks, alpha=alpha, beta=beta)[0], np.logspace(2, 10, 60)
+    axis = Mesh(ranks, alpha=alpha, beta=beta)[0]
+    sizes = np.logspace(2, 10, 60)
 
     def time(op: str, whole: float) -> float:  # all_gather and all_to_all start from a block of the tensor
         return collective_time(op, whole if op == "all_reduce" else whole / ranks, axis)
@@ -112,7 +114,9 @@ def draw_calibration(mesh: CalibratedMesh) -> Picture:
         everything = [s.seconds for s in mesh.samples if s.axis == axis]
         for column, op in enumerate(COLLECTIVES):
             samples = [s for s in mesh.samples if (s.op, s.axis) == (op, axis)]
-            left, top, sizes = 62 + 190 * column, 125 + 285 * row, [s.nbytes for s in samples]
+            left = 62 + 190 * column
+            top = 125 + 285 * row
+            sizes = [s.nbytes for s in samples]
             plot = _LogPlot(
                 canvas, (left, top, 168, 170), sizes, [min(everything) / 2, max(everything)], column == 0
             )
@@ -121,9 +125,11 @@ def draw_calibration(mesh: CalibratedMesh) -> Picture:
             canvas.text(left + 84, top - 49, op + f", axis {axis}" * (mesh.ndim > 1), weight="bold")
             for shared in sorted({s.shared_memory for s in samples}):
                 path = [s for s in samples if s.shared_memory == shared]
-                sizes, seconds = [s.nbytes for s in path], [s.seconds for s in path]
+                sizes = [s.nbytes for s in path]
+                seconds = [s.seconds for s in path]
                 alpha, beta = mesh.link(axis, op, 0 if shared else np.inf)
-                line, own = np.geomspace(min(sizes), max(sizes), 30), Mesh(mesh.shape, alpha=alpha, beta=beta)
+                line = np.geomspace(min(sizes), max(sizes), 30)
+                own = Mesh(mesh.shape, alpha=alpha, beta=beta)
                 plot.plot(line, [collective_time(op, n, own[axis]) for n in line], "-")
                 plot.plot(sizes, seconds, "o", mfc="white" if shared else INK)
                 numbers = f"{'○' if shared else '●'} α {format_seconds(alpha)}, β {beta * 1e12:,.0f} ps/B"

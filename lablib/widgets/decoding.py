@@ -29,12 +29,14 @@ from .style import (
 )
 from .tokens import encode, label, spell, words_of
 
-_LEFT, _RIGHT = 76, WIDTH - 20
+_LEFT = 76
+_RIGHT = WIDTH - 20
 
 
 def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: int = 6) -> Explorer:
     """Which tokens are in the cache after each step, and which layers and heads of them each rank keeps."""
-    config, tokenizer = decoder.config, words_of(decoder)
+    config = decoder.config
+    tokenizer = words_of(decoder)
     no_room = ValueError("the picture has room for 1 to 6 prompts, each of 16 tokens with its new ones")
     if not 0 < len(prompts) <= 6 or max_new_tokens < 1:
         raise no_room
@@ -46,8 +48,11 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
     pitch = min(70, (_RIGHT - _LEFT) / (max(map(len, given)) + max_new_tokens))
 
     def draw(step: int, tp: int, pp: int) -> Picture:
-        mesh, used = Mesh(pp=pp, tp=tp), sum(len(ids) + step for ids in given)
-        top, high, wide = 112 + 30 * len(given), min(24, 290 / config.layers), 440 / config.heads
+        mesh = Mesh(pp=pp, tp=tp)
+        used = sum(len(ids) + step for ids in given)
+        top = 112 + 30 * len(given)
+        high = min(24, 290 / config.layers)
+        wide = 440 / config.heads
         canvas = Canvas(top + max(high * config.layers, 22 * mesh.size) + 34)
         canvas.title(
             f"After {f'decode step {step}' if step else 'prefill'}: {used} of {slots} slots are filled",
@@ -56,7 +61,8 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
         for row, (ids, more) in enumerate(zip(given, new)):
             canvas.text(_LEFT - 8, (y := 62 + 30 * row) + 12, f"row {row}", ha="right")
             for at, token in enumerate(ids + more):
-                x, age = _LEFT + at * pitch, step - max(at - len(ids) + 1, 0)
+                x = _LEFT + at * pitch
+                age = step - max(at - len(ids) + 1, 0)
                 if at < len(ids) + len(more) - 1:
                     fill = INK if age == 0 else LINE if age > 0 else "white"
                     canvas.box(x, y, pitch - 2, 24, fill, "white" if age >= 0 else LINE, hatch=age < -1)
@@ -65,7 +71,8 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
                     canvas.text(x + pitch / 2 - 1, y + 12, words, 7.5, "white" if age == 0 else INK)
         canvas.text(16, top - 30, "Every head of every layer has its own slots:", ha="left", weight="bold")
         for rank in range(mesh.size):
-            share, color = config.share(mesh, rank), rank_color(rank)
+            share = config.share(mesh, rank)
+            color = rank_color(rank)
             for corner in ((_LEFT + h * wide, top + n * high) for n in share.layers for h in share.heads):
                 canvas.box(*corner, wide - 3, high - 3, tint(color, 0.78), "none")
                 canvas.box(*corner, (wide - 3) * used / slots, high - 3, color, "none")
@@ -96,7 +103,8 @@ def stage_timeline(runs: Mapping[str, Sequence[Trace]]) -> Explorer:
     spans = [(min(t.start for t in traces), max(t.end for t in traces)) for traces in runs.values()]
 
     def draw(percent: int) -> Picture:
-        shown, y = max(end - start for start, end in spans) * percent / 100, 56
+        shown = max(end - start for start, end in spans) * percent / 100
+        y = 56
         canvas = Canvas(y + sum(30 + 24 * len(traces) for traces in runs.values()) + 34)
         canvas.title(
             "When each rank works (measured)", "a block: computing; a gap: waiting for a peer, or sending"
@@ -170,7 +178,9 @@ def prompt_box(cluster: Cluster, variable: str = "decoder", *, prompt: str = "On
 
 
 def _draw_answer(prompt: str, answer: list[Token], ranks: int) -> Picture:
-    boxes, x, y = [], 16.0, 62
+    boxes = []
+    x = 16.0
+    y = 62
     for token in answer:
         wide = 12 + 7.4 * len(words := label(token.text, 24))
         x, y = (16, y + 34) if x + wide > _RIGHT else (x, y)

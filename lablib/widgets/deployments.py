@@ -37,7 +37,8 @@ def _bar(canvas: Canvas, x: float, y: float, widths: Any, colors: Any) -> float:
 def draw_deployments(plans: list[Deployment], limit: float, by: str) -> Picture:
     fitting = sorted((plan for plan in plans if plan.peak <= limit), key=_ORDERS[by])
     shown = fitting[:_ROWS] or sorted(plans, key=_ORDERS["memory"])[:_ROWS]
-    best, canvas = shown[0], Canvas(122 + 26 * _ROWS)
+    best = shown[0]
+    canvas = Canvas(122 + 26 * _ROWS)
     caption = f"{len(fitting)} of {len(plans)} meshes of {best.mesh.size:,} devices fit; "
     caption += f"best by {by}" if fitting else "leanest"
     caption += ": dp={}, pp={}, tp={}".format(*best.mesh.shape)
@@ -54,7 +55,8 @@ def draw_deployments(plans: list[Deployment], limit: float, by: str) -> Picture:
     canvas.text(140, 70, "time for a step" if training else "time for a token", weight="bold", ha="left")
     canvas.text(520, 70, f"memory of the fullest rank, of {format_bytes(limit)}", weight="bold", ha="left")
 
-    per_second, per_byte = 225 / max(p.latency for p in shown), 225 / max(limit, *(p.peak for p in shown))
+    per_second = 225 / max(p.latency for p in shown)
+    per_byte = 225 / max(limit, *(p.peak for p in shown))
     for i, plan in enumerate(shown):
         y = 116 + 26 * i
         for x, n in zip((40, 78, 116), plan.mesh.shape):

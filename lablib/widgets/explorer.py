@@ -16,7 +16,9 @@ class Explorer:
     """
 
     def __init__(self, draw: Callable[..., Picture], *extras: Any, **controls: Any) -> None:
-        self._draw, self.controls, self._drawing = draw, controls, False
+        self._draw = draw
+        self.controls = controls
+        self._drawing = False
         self.picture = draw(**self._values())
         self._image = w.Image(
             value=self.picture.png, layout={"max_width": "100%", "width": f"{self.picture.width}px"}
@@ -46,7 +48,8 @@ class Explorer:
             style = "color: var(--jp-error-color1); line-height: 1.3; white-space: pre-wrap"
             self._problem.value = f'<pre style="{style}">{html.escape(str(error))}</pre>'
         else:
-            self._problem.value, self._image.value = "", self.picture.png
+            self._problem.value = ""
+            self._image.value = self.picture.png
         finally:
             self._drawing = False
 

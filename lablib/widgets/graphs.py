@@ -17,14 +17,16 @@ from .style import BLANK, INK, LINE, MUTED, Canvas, Picture, format_bytes, forma
 
 # Paler and darker than any rank's colour, and each box also says its role in words.
 _ROLES = {"whole": BLANK, "data": "#CFE3F7", "column": "#FBE3B5", "row": "#B79A5B", "features": "#FDF1DA"}
-_MAX_ROWS, _ROW = 60, 27
+_MAX_ROWS = 60
+_ROW = 27
 
 
 def _roles(solution: Solution) -> dict[Node, list[str]]:
     """For each node and mesh axis: "data" splits tokens, "column" and "row" a weight, "features" what a column left."""
     roles: dict[Node, list[str]] = {}
     for name, vector in solution.vectors.items():
-        node, strategy = vector.node, solution.strategies[name]
+        node = vector.node
+        strategy = solution.strategies[name]
         inputs = list(zip(node.inputs, strategy.input_shardings or ()))
         roles[node] = []
         for axis in range(solution.mesh.ndim):
@@ -44,7 +46,8 @@ def _roles(solution: Solution) -> dict[Node, list[str]]:
 
 
 def draw_solution(solution: Solution) -> Picture:
-    mesh, roles = solution.mesh, _roles(solution)
+    mesh = solution.mesh
+    roles = _roles(solution)
     rows: list[Node] = []
     stands_for: dict[Node, set[int]] = {}  # the rows that a node's value comes from
     for name, vector in solution.vectors.items():
@@ -69,7 +72,8 @@ def draw_solution(solution: Solution) -> Picture:
         canvas.text(222 + width * (axis + 0.5), 72, f"axis {axis}", 8, MUTED)
 
     for i, node in enumerate(shown):
-        y, strategy = 96 + _ROW * i, solution.strategies[node.name]
+        y = 96 + _ROW * i
+        strategy = solution.strategies[node.name]
         canvas.text(90, y, node.label[-19:], ha="left")
         for j in set().union(*(stands_for[made] for made in node.inputs)):
             bulge = 0 if j == i - 1 else min(12 + 7 * (i - j), 62)

@@ -51,7 +51,8 @@ class TensorBox:
 
     def front(self, block: Block | None = None) -> tuple[float, float, float, float]:
         (near, _), (top, bottom), (left, right) = self._bounds(block)
-        (x, y), (x2, y2) = self.point(near, top, left), self.point(near, bottom, right)
+        (x, y) = self.point(near, top, left)
+        (x2, y2) = self.point(near, bottom, right)
         return x, y, x2 - x, y2 - y
 
     def paint(
@@ -99,7 +100,8 @@ def _axis_name(mesh: Mesh, axis: int) -> str:
 
 
 def in_words(layout: Layout) -> str:
-    mesh, spec = layout.mesh, layout.spec
+    mesh = layout.mesh
+    spec = layout.spec
     names = [[], ["elements"], ["rows", "columns"], ["depth", "rows", "columns"]][spec.ndim]
     phrases = [
         f"{name} split over {', then '.join(_axis_name(mesh, a) for a in axes)}" if axes else f"{name} whole"
@@ -115,12 +117,14 @@ def times(shape: Sequence[int]) -> str:
 
 
 def draw_layout(layout: Layout) -> Picture:
-    mesh, spec = layout.mesh, layout.spec
+    mesh = layout.mesh
+    spec = layout.spec
     check_drawable(mesh, layout.shape)
     across = math.prod(mesh.shape[1:])  # a row of panels for each position along axis 0, if that fits
     columns = across if 1 < across <= 8 and mesh.shape[0] <= 8 else min(mesh.size, 8)
     rows = math.ceil(mesh.size / columns)
-    width, height = min(510 / columns, 170), 230 if rows == 1 else max(280 / rows, 92)
+    width = min(510 / columns, 170)
+    height = 230 if rows == 1 else max(280 / rows, 92)
     canvas = Canvas(92 + rows * height)
     caption = f"{spec or 'R'}: shape {times(layout.shape)} on a mesh of {times(mesh.shape)} ranks"
     canvas.title(caption, in_words(layout))
@@ -130,7 +134,8 @@ def draw_layout(layout: Layout) -> Picture:
     left = 295 + (510 - columns * width) / 2
     canvas.text(550, 72, "what each rank holds", color=MUTED)
     for rank in range(mesh.size):
-        x, y = left + rank % columns * width, 86 + rank // columns * height
+        x = left + rank % columns * width
+        y = 86 + rank // columns * height
         box = TensorBox(layout.shape, x + 8, y + 20, width - 16, height - 46)
         paint_rank(canvas, box, layout, rank)
         size = f" · {format_bytes(layout.nbytes(rank))}" if width > 120 else ""
@@ -162,13 +167,16 @@ def _paint_whole(canvas: Canvas, box: TensorBox, layout: Layout) -> None:
             if block[1].start:
                 continue
             rise = box.slant * len(block[0]) / box.shape[0]
-            x, y, height = x + rise / 2, y - rise, rise
+            x = x + rise / 2
+            y = y - rise
+            height = rise
         size = min(
             20, height - 2, max((width - 4) / len(ranks), math.sqrt(width * height / len(ranks)) / 1.5), width
         )
         per_line = min(len(ranks), max(1, int(width // max(size, 1))))
         for i, rank in enumerate(ranks if size >= 9 else []):
-            across, down = i % per_line - (per_line - 1) / 2, i // per_line - (len(ranks) - 1) // per_line / 2
+            across = i % per_line - (per_line - 1) / 2
+            down = i // per_line - (len(ranks) - 1) // per_line / 2
             canvas.chip(x + width / 2 + across * size, y + height / 2 + down * size, rank, size)
 
 
@@ -181,7 +189,8 @@ def draw_mesh(mesh: Mesh) -> Picture:
     caption = f"a mesh of {times(mesh.shape)} ranks"
     canvas.title(caption, "a collective along an axis runs in each of these groups, all at once")
     for axis in range(mesh.ndim):
-        x, y = 150.0, 80 + 44 * axis
+        x = 150.0
+        y = 80 + 44 * axis
         canvas.text(16, y, _axis_name(mesh, axis), ha="left")
         for group in groups[axis]:
             canvas.box(x, y - size / 2 - 4, size * len(group) + 8, size + 8, BLANK, LINE)
@@ -207,7 +216,8 @@ def layout_explorer(mesh: Mesh | None = None, spec: str = "S0S1", shape: Sequenc
         )
 
     def draw(mesh: str, shape: str, spec: str) -> Picture:
-        sizes, lengths = read_sizes(mesh, "mesh"), read_sizes(shape, "shape")
+        sizes = read_sizes(mesh, "mesh")
+        lengths = read_sizes(shape, "shape")
         if spec not in (legal := all_specs(len(lengths), len(sizes))):
             spec = "S0" + "R" * (len(lengths) - 1)
         if list(specs.options) != legal:

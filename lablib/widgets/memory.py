@@ -29,7 +29,8 @@ def draw_memory(
     for stage, rank in enumerate(mesh["pp"].ranks_of(0)):
         memory = estimate_memory(config, mesh, rank=rank, schedule=schedule, zero=zero, **options)
         bars.append((f"rank {rank}" + f", stage {stage}" * (mesh["pp"].size > 1), rank_color(rank), memory))
-    canvas, scale = Canvas(104 + 32 * len(bars)), 590 / max(sum(memory) for _, _, memory in bars)
+    canvas = Canvas(104 + 32 * len(bars))
+    scale = 590 / max(sum(memory) for _, _, memory in bars)
     caption = f"{mesh}, ZeRO {zero}: {format_bytes(max(sum(m) for _, _, m in bars[1:]))} on the fullest rank, modelled"
     canvas.title(
         caption,
@@ -40,7 +41,8 @@ def draw_memory(
         canvas.box(140 + 120 * i, 63, 14, 14, tint("#59636E", shade), LINE)
         canvas.text(160 + 120 * i, 70, name.replace("optimizer", "optimiser"), color=MUTED, ha="left")
     for i, (label, color, memory) in enumerate(bars):
-        x, y = 140.0, 92 + 32 * i
+        x = 140.0
+        y = 92 + 32 * i
         canvas.text(132, y + 13, label, ha="right")
         for nbytes, shade in zip(memory, _SHADES.values()):
             canvas.box(x, y, nbytes * scale, 26, tint(color, shade))

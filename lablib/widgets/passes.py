@@ -6,7 +6,8 @@ from ..sharding.steps import COLLECTIVES, CommPattern
 from .explorer import Explorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture, rank_color
 
-_COPY, _SUM = CommPattern.IDENTITY_FWD_ALLREDUCE_BWD, CommPattern.ALLREDUCE_FWD_IDENTITY_BWD
+_COPY = CommPattern.IDENTITY_FWD_ALLREDUCE_BWD
+_SUM = CommPattern.ALLREDUCE_FWD_IDENTITY_BWD
 Stop = tuple[str, str]  # a tensor's name and spec
 
 # A tensor, then what happens to it, then the next tensor. A local operation is (name, the spec of its weight).
@@ -33,14 +34,17 @@ PASSES: dict[str, list[Stop | CommPattern]] = {
 
 def _tensor(canvas: Canvas, x: float, y: float, spec: str, ranks: int, size: float = 50) -> None:
     """Centred on (x, y). Blocks are bands; copies, and terms of a sum, are a pile of cards."""
-    left, top, band = x - size / 2, y - size / 2, size / ranks
+    left = x - size / 2
+    top = y - size / 2
+    band = size / ranks
     for rank in reversed(range(ranks)):
         if spec == "S0R":
             canvas.box(left, top + rank * band, size, band, rank_color(rank))
         elif spec == "RS0":
             canvas.box(left + rank * band, top, band, size, rank_color(rank))
         else:
-            shift, card = rank * 15 / (ranks - 1), size - 10
+            shift = rank * 15 / (ranks - 1)
+            card = size - 10
             width = 12 if spec == "R" else card
             canvas.box(
                 x - width / 2 - 7 + shift, top + 12 - shift, width, card, rank_color(rank), hatch="+" in spec
@@ -48,8 +52,10 @@ def _tensor(canvas: Canvas, x: float, y: float, spec: str, ranks: int, size: flo
 
 
 def draw_pass(layer: str, ranks: int) -> Picture:
-    stops, steps = PASSES[layer][::2], PASSES[layer][1::2]
-    canvas, gap = Canvas(392), min(200, (WIDTH - 150) / len(steps))
+    stops = PASSES[layer][::2]
+    steps = PASSES[layer][1::2]
+    canvas = Canvas(392)
+    gap = min(200, (WIDTH - 150) / len(steps))
     sent = [
         [s.value[back] for s in steps if isinstance(s, CommPattern) and s.value[back] in COLLECTIVES]
         for back in (0, 1)
@@ -64,7 +70,9 @@ def draw_pass(layer: str, ranks: int) -> Picture:
         canvas.text(8, y, words, 8, MUTED, ha="left")
     for i, stop in enumerate(stops):
         assert isinstance(stop, tuple)
-        (name, spec), x, before = stop, first + i * gap, steps[i - 1] if i else None
+        (name, spec) = stop
+        x = first + i * gap
+        before = steps[i - 1] if i else None
         _tensor(canvas, x, 185, spec, ranks)
         canvas.text(x, 225, f"{name}: {spec}")
         if name != "ids":  # the gradient of a term is the sum's; where backward will sum, it is a term itself
@@ -82,7 +90,8 @@ def draw_pass(layer: str, ranks: int) -> Picture:
             _tensor(canvas, x, 100, step[1], ranks, 44)
             canvas.text(x, 135, f"{symbol}: {step[1]}")
         for label, y, way in zip(labels, (185, 320), (1, -1)):
-            talks, reach = label in COLLECTIVES, way * (gap / 2 - 34)
+            talks = label in COLLECTIVES
+            reach = way * (gap / 2 - 34)
             if talks:
                 canvas.box(x - 56, y - 47, 112, 18, BLANK, LINE)
                 canvas.box(x, y - 29, 1, 29, LINE, "none")

@@ -26,9 +26,13 @@ def _shared(layout: Layout, rank: int, after: Layout, receiver: int) -> list[Blo
 
 def draw_step(plan: ReshardPlan, number: int) -> Picture:
     """Step `number`, counted from 1."""
-    step, before, after = plan.steps[number - 1], plan.layouts[number - 1], plan.layouts[number]
-    mesh, op = before.mesh, step.pattern.forward
-    sends, summed = op in COLLECTIVES, op in ("all_reduce", "reduce_scatter")
+    step = plan.steps[number - 1]
+    before = plan.layouts[number - 1]
+    after = plan.layouts[number]
+    mesh = before.mesh
+    op = step.pattern.forward
+    sends = op in COLLECTIVES
+    summed = op in ("all_reduce", "reduce_scatter")
     route = "  →  ".join(
         f"[{x.spec}" if i == number - 1 else f"{x.spec}]" if i == number else str(x.spec)
         for i, x in enumerate(plan.layouts)

@@ -10,7 +10,9 @@ from .explorer import Explorer
 from .layouts import MAX_RANKS
 from .style import BLANK, INK, MUTED, WIDTH, Canvas, Picture, format_seconds, ink_on, rank_color, tint
 
-_LEFT, _WIDTH, _LANE = 64, WIDTH - 64 - 76, 30
+_LEFT = 64
+_WIDTH = WIDTH - 64 - 76
+_LANE = 30
 _MAX_ACTIONS = 50_000
 _MAKERS = {"GPipe": Schedule.gpipe, "1F1B": Schedule.one_f_one_b, "interleaved 1F1B": Schedule.interleaved}
 
@@ -21,27 +23,32 @@ def _lanes(canvas: Canvas, top: float, run: Simulation, heading: str, full: floa
     canvas.text(_LEFT, top, heading, ha="left")
     canvas.text(WIDTH - 40, top, "peak held", 8, MUTED)
     for rank, (row, peak) in enumerate(zip(run.spans, run.peak)):
-        y, stages = top + 14 + rank * _LANE, sorted({span.action.stage for span in row})
+        y = top + 14 + rank * _LANE
+        stages = sorted({span.action.stage for span in row})
         canvas.text(_LEFT - 8, y + 13, f"rank {rank}", ha="right")
         canvas.text(WIDTH - 40, y + 13, str(peak))
         canvas.box(_LEFT, y, _WIDTH * run.duration / full, _LANE - 4, BLANK, "none")
         for (kind, microbatch, stage), start, end in row:
-            x, width = _LEFT + _WIDTH * (start - origin) / full, _WIDTH * (end - start) / full
+            x = _LEFT + _WIDTH * (start - origin) / full
+            width = _WIDTH * (end - start) / full
             color = tint(rank_color(rank), {"F": 0.6, "B": 0, "W": -0.45}[kind])
             canvas.box(x, y, width, _LANE - 4, color)
-            if (room := width - 7 * len(str(microbatch))) > 1:
+            room = width - 7 * len(str(microbatch))
+            if room > 1:
                 canvas.text(x + width / 2, y + 12, f"{kind * (room > 12)}{microbatch}", 7.5, ink_on(color))
             if stages.index(stage) % 2:
                 canvas.box(x + 1, y + _LANE - 9, width - 2, 3, INK, "none")
 
 
 def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None = None) -> Picture:
-    ranks, stages = len(schedule.rows), len(schedule.placement)
+    ranks = len(schedule.rows)
+    stages = len(schedule.placement)
     if ranks > MAX_RANKS:
         raise ValueError(f"a picture holds up to {MAX_RANKS} ranks, not {ranks}")
     if sum(map(len, schedule.rows)) > _MAX_ACTIONS:
         raise ValueError(f"a picture holds up to {_MAX_ACTIONS:,} actions: draw fewer microbatches")
-    ideal, height = schedule.simulate(), 44 + ranks * _LANE
+    ideal = schedule.simulate()
+    height = 44 + ranks * _LANE
     canvas = Canvas(62 + height * (2 if measured else 1))
     count = f"{schedule.microbatches} microbatch" + "es" * (schedule.microbatches > 1)
     caption = f"{stages} stages, {count}: bubble {ideal.bubble:.0%}, modelled"
@@ -56,7 +63,8 @@ def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None 
         raise ValueError(
             f"`measured` is each pipeline rank's `pipeline.spans`, from a training step of {schedule}"
         )
-    run, times = Simulation(measured), {(kind, stage): 0.0 for kind in "FB" for stage in range(stages)}
+    run = Simulation(measured)
+    times = {(kind, stage): 0.0 for kind in "FB" for stage in range(stages)}
     for (kind, _, stage), start, end in (span for row in measured for span in row):
         times[kind, stage] += (end - start) / schedule.microbatches
     forward, backward = ([times[kind, stage] for stage in range(stages)] for kind in "FB")

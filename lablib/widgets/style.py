@@ -18,7 +18,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness, with grey for black.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666")
-INK, MUTED, LINE, BLANK = "#1F2328", "#59636E", "#B6BEC8", "#F3F5F7"
+INK = "#1F2328"
+MUTED = "#59636E"
+LINE = "#B6BEC8"
+BLANK = "#F3F5F7"
 WIDTH = 820  # CSS pixels: a notebook's column on a laptop
 _MAX_SHAPES = 300_000
 _MAX_TEXT = 1_000  # characters, which is far more than fit across a picture
@@ -71,7 +74,8 @@ class Picture:
 
     @classmethod
     def of(cls, figure: Figure, caption: str, texts: Sequence[Stamp] = ()) -> "Picture":
-        canvas, buffer = FigureCanvasAgg(figure), io.BytesIO()
+        canvas = FigureCanvasAgg(figure)
+        buffer = io.BytesIO()
         canvas.draw()
         image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
         for text in texts:
@@ -103,8 +107,10 @@ def _stencil(
     linespacing: float = 1.2,
 ) -> Image.Image:
     """Words as a mask. Text is most of a picture's cost in matplotlib, and most of it recurs in the next picture."""
-    font, lines = _font(size, weight, family), words.split("\n")
-    widths, pitch = [font.getlength(line) for line in lines], font.size * linespacing
+    font = _font(size, weight, family)
+    lines = words.split("\n")
+    widths = [font.getlength(line) for line in lines]
+    pitch = font.size * linespacing
     mask = Image.new("L", (math.ceil(max(widths)) + 2, math.ceil(pitch * (len(lines) - 1) + 1.3 * font.size)))
     for i, (line, width) in enumerate(zip(lines, widths)):
         start = round(1 + (max(widths) - width) * _ALIGN[ha]), round(pitch * i + font.size)
@@ -139,7 +145,8 @@ class Canvas:
 
     def text(self, x: float, y: float, words: str, size: float = 9, color: str = INK, **more: Any) -> None:
         """`more` is ha, va, weight, family, rotation or linespacing, as in matplotlib."""
-        ha, va = more.pop("ha", "center"), more.pop("va", "center")
+        ha = more.pop("ha", "center")
+        va = more.pop("va", "center")
         mask = _stencil(words[:_MAX_TEXT], size, ha, **more)
         corner = x * _SHARPNESS - mask.width * _ALIGN[ha], y * _SHARPNESS - mask.height * _ALIGN[va]
         self._texts.append((to_hex(color), (round(corner[0]), round(corner[1])), mask))
@@ -155,7 +162,10 @@ class Canvas:
 
     def arrow(self, start: Point, end: Point, color: str = MUTED, width: float = 1.3) -> None:
         """A polygon, because matplotlib's own arrows take milliseconds each. It lies over all other shapes."""
-        tail, tip, shaft, head = complex(*start), complex(*end), 0.7 * width, 2.2 + width
+        tail = complex(*start)
+        tip = complex(*end)
+        shaft = 0.7 * width
+        head = 2.2 + width
         along = (tip - tail) / (abs(tip - tail) or 1)
         neck = tip - 2 * head * along
         half = [(tail, shaft), (neck, shaft), (neck, head)]

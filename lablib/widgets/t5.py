@@ -24,16 +24,21 @@ def t5_stage_explorer(config: Any, *, stages: int = 4) -> Explorer:
 
 def _draw_stages(encoder: int, decoder: int, stages: int) -> Picture:
     sides = dict(zip(("encoder", "decoder"), place_t5_layers(encoder, decoder, stages)))
-    canvas, step = Canvas(262), (WIDTH - 4) / stages
+    canvas = Canvas(262)
+    step = (WIDTH - 4) / stages
     caption = f"blocks in each stage: encoder {sides['encoder']}, decoder {sides['decoder']}"
     canvas.title(caption, "Gradients flow back along each arrow.")
     listed = [(side, i, counts) for side, counts in sides.items() for i in range(len(counts))]
     for rank, (side, i, counts) in enumerate(listed):
-        x, width, color, last = 16 + rank * step, step - 28, rank_color(rank), i == len(counts) - 1
+        x = 16 + rank * step
+        width = step - 28
+        color = rank_color(rank)
+        last = i == len(counts) - 1
         canvas.box(x, 66, width, 140, tint(color, 0.85), color)
         canvas.box(x, 66, width, 24, color, color)
         canvas.text(x + width / 2, 78, f"{rank}: {side}", 8.5, ink_on(color), weight="bold")
-        start, stop = sum(counts[:i]), sum(counts[: i + 1]) - 1
+        start = sum(counts[:i])
+        stop = sum(counts[: i + 1]) - 1
         parts = ["embedding*"] * (i == 0) + [f"blocks {start}-{stop}" if stop > start else f"block {start}"]
         parts += ["bias table" + "*" * (len(counts) > 1)] + ["final norm"] * last
         parts += ["head"] * (rank == stages - 1)
@@ -71,7 +76,9 @@ def mask_explorer(
     }
 
     def draw(row: int) -> Picture:
-        canvas, size, counts = Canvas(356), 190 / max(lengths), []
+        canvas = Canvas(356)
+        size = 190 / max(lengths)
+        counts = []
         for left, (name, (mask, queries, keys)) in zip((76, 346, 616), panels.items()):
             hidden = mask[row, 0].expand(len(queries[row]), -1).tolist()
             canvas.text(left, 74, name, ha="left", weight="bold")
@@ -80,7 +87,8 @@ def mask_explorer(
                 for k, dark in enumerate(line):
                     canvas.box(left + k * size, 88 + q * size, size, size, MUTED if dark else BLANK, LINE)
             for k, token in enumerate(keys[row]):
-                x, y = left + (k + 0.5) * size, 94 + len(hidden) * size
+                x = left + (k + 0.5) * size
+                y = 94 + len(hidden) * size
                 canvas.text(x, y, token[:10], 7.5, va="top", rotation=90)
             counts.append(f"{name} hides {sum(map(sum, hidden))}")
         caption = f"masks of row {row}: {', '.join(counts)}"

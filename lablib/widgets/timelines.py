@@ -17,7 +17,9 @@ _MARKS = {
     "all_reduce": "o", "all_gather": "s", "reduce_scatter": "D", "all_to_all": "X", "send": "^", "recv": "v",
     "broadcast": "*", "barrier": "P", "reduce": "h", "gather": "<", "scatter": ">",
 }  # fmt: skip
-_LEFT, _RIGHT, _TOP = 72, WIDTH - 24, 84
+_LEFT = 72
+_RIGHT = WIDTH - 24
+_TOP = 84
 
 
 def _checked(traces: Trace | Sequence[Trace]) -> list[Trace]:
@@ -32,12 +34,15 @@ def _checked(traces: Trace | Sequence[Trace]) -> list[Trace]:
 def draw_timeline(traces: Trace | Sequence[Trace], calls: tuple[int, int] | None = None) -> Picture:
     """`calls` zooms in on the first to the last of these calls, counted from 1 on each rank."""
     traces = _checked(traces)
-    origin, most = min(t.start for t in traces), max(len(t.events) for t in traces)
-    start, end = origin, max(t.end for t in traces)
+    origin = min(t.start for t in traces)
+    most = max(len(t.events) for t in traces)
+    start = origin
+    end = max(t.end for t in traces)
     first, last = calls or (1, most)
     chosen = [event for t in traces for event in t.events[first - 1 : last]]
     if chosen and (first, last) != (1, most):
-        start, end = min(e.start for e in chosen), max(e.end for e in chosen)
+        start = min(e.start for e in chosen)
+        end = max(e.end for e in chosen)
         start, end = start - (end - start) * 0.03, end + (end - start) * 0.03
     end = max(end, start + 1e-5)
 
@@ -49,7 +54,8 @@ def draw_timeline(traces: Trace | Sequence[Trace], calls: tuple[int, int] | None
     canvas = Canvas(bottom + 48)
     marks: dict[str, list[tuple[float, float]]] = {}
     for i, trace in enumerate(traces):
-        y, color = _TOP + lane * i + 11, rank_color(trace.rank)
+        y = _TOP + lane * i + 11
+        color = rank_color(trace.rank)
         canvas.text(_LEFT - 8, y + (lane - 16) / 2, f"rank {trace.rank}", ha="right")
         canvas.box(x(trace.start), y, x(trace.end) - x(trace.start), lane - 16, tint(color, 0.85), "none")
         visible = [e for e in trace.events if e.end >= start and e.start <= end]

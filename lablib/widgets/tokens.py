@@ -51,7 +51,8 @@ def sampling_explorer(
     decoder: Decoder, prompt: str, *, temperature: float = 0.7, top_k: int = 0, top_p: float = 0.5
 ) -> Explorer:
     """The likeliest next tokens, before and after temperature, top-k and top-p."""
-    tokenizer, kernels = words_of(decoder), decoder._model.kernels
+    tokenizer = words_of(decoder)
+    kernels = decoder._model.kernels
 
     @functools.lru_cache(8)
     def logits_after(text: str) -> Any:
@@ -64,13 +65,15 @@ def sampling_explorer(
         ids, log_probs = distribution(
             logits, Options(temperature=temperature, top_k=top_k, top_p=top_p), kernels
         )
-        after, before = np.zeros(len(logits)), logits.double().softmax(0).cpu().numpy()
+        after = np.zeros(len(logits))
+        before = logits.double().softmax(0).cpu().numpy()
         after[ids], best = np.exp(log_probs), logits.topk(min(_BARS, len(logits))).indices.tolist()
         rows = [(spell(tokenizer, token, 18), before[token], after[token]) for token in best]
         rows.append(
             (f"{len(logits) - len(best):,} others", 1 - before[best].sum(), max(0, 1 - after[best].sum()))
         )
-        canvas, scale = Canvas(70 + 23 * len(rows)), 545 / max(max(row[1:]) for row in rows)
+        canvas = Canvas(70 + 23 * len(rows))
+        scale = 545 / max(max(row[1:]) for row in rows)
         canvas.title(
             f"After {prompt[-50:]!r}, {len(ids):,} of {len(logits):,} tokens can be drawn",
             "grey: the model's probability; dark: after temperature, top-k and top-p; · is a space",
@@ -105,8 +108,10 @@ def beam_explorer(decoder: Decoder, prompt: str, *, num_beams: int = 3, max_new_
         options: Any = {"num_beams": num_beams, "diversity_rate": diversity_rate, "eos_token_id": []}
         out = decoder.generate([prompt], max_new_tokens, history=True, **options)
         assert out.history and out.texts
-        winner, pitch = tuple(out.tokens[0][0]), (WIDTH - 36) / max_new_tokens
-        canvas, wide = Canvas(72 + 50 * num_beams), pitch - 34
+        winner = tuple(out.tokens[0][0])
+        pitch = (WIDTH - 36) / max_new_tokens
+        canvas = Canvas(72 + 50 * num_beams)
+        wide = pitch - 34
         canvas.title(
             f"{prompt[-40:]!r} → {out.texts[0][0][:40]!r}",
             "each column is a step, with its beams' summed log-probabilities; dark: the path that wins; · is a space",
@@ -114,7 +119,9 @@ def beam_explorer(decoder: Decoder, prompt: str, *, num_beams: int = 3, max_new_
         ends: dict[tuple[int, ...], tuple[float, float]] = {(): (8, 81)}
         for step, beams in enumerate(out.history[0]):
             for place, (tokens, total) in enumerate(sorted(beams, key=lambda beam: -beam[1])):
-                x, y, wins = 46 + step * pitch, 62 + 50 * place, tokens == winner[: step + 1]
+                x = 46 + step * pitch
+                y = 62 + 50 * place
+                wins = tokens == winner[: step + 1]
                 canvas.arrow(
                     ends[tokens[:-1]], (x - 1, y + 19), INK if wins else LINE, width=1.5 if wins else 1
                 )
