@@ -1,5 +1,6 @@
 """The shape of the project: a light import, links that work, and notebooks that nbval really checks."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -50,3 +51,27 @@ def test_links_between_our_own_pages_lead_somewhere():
             )
         for target in re.findall(r"\]\(([^)#:\s]+\.\w+)(?:#[^)]*)?\)", re.sub(r"(?s)```.*?```", "", text)):
             assert (path.parent / target).exists(), f"{path.name} links to {target}"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*NOTEBOOKS, *sorted(ROOT.glob("labs/*/*.py")), *sorted(ROOT.glob("examples/*.py"))],
+    ids=lambda path: path.name,
+)
+def test_the_course_imports_only_public_names(path):
+    code = path.read_text()
+    if path.suffix == ".ipynb":
+        code = "\n".join(cell.source for cell in nbformat.reads(code, 4).cells if cell.cell_type == "code")
+    assert not re.search(r"(?m)^\s*import lablib\.", code)
+    for module, names in re.findall(r"from (lablib\S*) import (\([^)]*\)|.*)", code):
+        assert module.removeprefix("lablib") in (
+            "",
+            ".comm",
+            ".exercises",
+            ".kernels",
+            ".patterns",
+            ".rules",
+            ".widgets",
+        )
+        public = {*importlib.import_module(module).__all__, "widgets"}
+        assert set(re.findall(r"\w+", names)) <= public

@@ -112,3 +112,37 @@ def test_the_textbook_has_no_plumbing(path):
     )
     assert not [name for name in imported_names(path) if name.startswith(plumbing)]
     assert not re.search("(?i)semaphore", path.read_text())
+
+
+def reading_paths():
+    """From the reading guide: for each path, its files and what to read in each."""
+    guide = (ROOT / "docs/reading.md").read_text().partition("## Six paths")[2].partition("\n## ")[0]
+    for section in guide.split("### ")[1:]:
+        steps = re.findall(r"(?m)^\d\. \[.*?\]\(\.\./(.*?)\): (.*)", section)
+        yield pytest.param(
+            {ROOT / file: re.findall("`(.*?)`", names) for file, names in steps}, id=section.splitlines()[0]
+        )
+
+
+def lines_of(path, dotted_name):
+    """Of a function, class or constant, with its comments and docstring. Blank lines do not count."""
+    node = ast.parse(path.read_text())
+    for name in dotted_name.split("."):
+        (node,) = [
+            child
+            for child in node.body
+            if name
+            == (
+                ast.unparse(child.targets[0]) if isinstance(child, ast.Assign) else getattr(child, "name", "")
+            )
+        ]
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return sum(bool(line.strip()) for line in path.read_text().splitlines()[first - 1 : node.end_lineno])
+
+
+@pytest.mark.parametrize("steps", list(reading_paths()))
+def test_a_reading_path_is_short_and_stays_in_the_textbook(steps):
+    lines = sum(lines_of(path, name) for path, names in steps.items() for name in names)
+    print(f"{len(steps)} files, {lines} lines")
+    assert 0 < len(steps) <= 4 and lines <= 200
+    assert set(steps) <= set(TEXTBOOK)

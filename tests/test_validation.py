@@ -13,12 +13,12 @@ ROOT = Path(__file__).parents[1]
 # No notebook here displays the changed source, so it is a result that gives each bug away.
 BUGS = {
     "a bias added twice": (
-        ("layers/linear.py", "y + self._bias()", "y + 2 * self._bias()"),
+        ("layers/linear.py", "y + self.bias.to(y.dtype)", "y + 2 * self.bias.to(y.dtype)"),
         "02_parallel_layers/02_attention_and_the_vocabulary.ipynb",
         "assert torch.allclose(attention(x, my_qkv, my_out)",
     ),
     "a wrong shard order": (
-        ("comm/mesh.py", "shape[dim])] for dim in self.dims]", "shape[dim])] for dim in self.dims[::-1]]"),
+        ("comm/mesh.py", "index = 0\n        for dim in self.dims:", "index = 0\n        for dim in self.dims[::-1]:"),
         "01_sharding_specs/02_meshes_and_specs.ipynb",
         "assert torch.equal(theirs.to_local()",
     ),

@@ -17,6 +17,7 @@ from ..kernels import choose_kernels
 from ..runtime import host
 from ..runtime.cluster import Cluster
 from ..transport import shared, world
+from ..transport.transformers_internals import check_transformers
 from . import fetch, lab
 
 
@@ -44,7 +45,12 @@ def run(args: Namespace) -> int:
 
 def versions() -> str:
     found = [f"{name} {_version(name)}" for name in ("lablib", "torch", "transformers")]
-    return ", ".join([*found, f"Python {platform.python_version()}"])
+    text = ", ".join([*found, f"Python {platform.python_version()}"])
+    try:
+        check_transformers()
+    except ImportError as error:
+        raise Missing(f"{text}. {error}") from None
+    return text
 
 
 def machine() -> str:
