@@ -18,7 +18,11 @@ BUGS = {
         "assert torch.allclose(attention(x, my_qkv, my_out)",
     ),
     "a wrong shard order": (
-        ("comm/mesh.py", "index = 0\n        for dim in self.dims:", "index = 0\n        for dim in self.dims[::-1]:"),
+        (
+            "comm/mesh.py",
+            "ranks = [first]\n        for dim in self.dims:",
+            "ranks = [first]\n        for dim in self.dims[::-1]:",
+        ),
         "01_sharding_specs/02_meshes_and_specs.ipynb",
         "assert torch.equal(theirs.to_local()",
     ),
