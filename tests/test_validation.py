@@ -20,8 +20,8 @@ BUGS = {
     "a wrong shard order": (
         (
             "comm/mesh.py",
-            "ranks = [first]\n        for dim in self.dims:",
-            "ranks = [first]\n        for dim in self.dims[::-1]:",
+            "for dim in self.dims:  # usually",
+            "for dim in self.dims[::-1]:  # usually",
         ),
         "01_sharding_specs/02_meshes_and_specs.ipynb",
         "assert torch.equal(theirs.to_local()",

@@ -1,10 +1,11 @@
 """The collectives and point-to-point calls. Each runs along one mesh axis and returns a new tensor.
 
-A collective is defined by what it makes of `xs`, the list of every rank's `x`. `transport.run` brings that
-about, through shared memory, gloo or NCCL. `@eager` keeps torch.compile out.
+Each collective has a `definition`: its result, given `xs`, the list of every rank's `x`. Over shared memory,
+`transport.run` collects `xs` and calls it. gloo and NCCL reach the same result by algorithms that send less.
 
 They take any dtype and strides, and uneven or empty blocks. `src` and `dst` are positions along the axis.
-Autograd does not see them: `lablib.patterns` pairs each with the call that carries its gradient back.
+Autograd does not see them: sharding/patterns.py pairs each with the call that carries its gradient back.
+`@eager` keeps torch.compile out.
 """
 
 from collections.abc import Sequence

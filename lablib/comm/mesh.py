@@ -58,8 +58,8 @@ class Mesh:
                 dims.append(each % self.ndim)
             elif self.names and each in self.names:
                 dims.append(self.names.index(each))
-            elif each in ROLES:
-                continue  # a mesh that leaves out "dp", "pp" or "tp" has one rank along it
+            elif each in ROLES:  # "dp", "pp" or "tp"
+                continue  # this mesh does not have it, so it adds no peers: mesh["pp"] is this rank alone
             else:
                 error = IndexError if isinstance(each, int) else KeyError
                 raise error(f"{self} has no axis {each!r}; it has {list(self.names or range(self.ndim))}")
@@ -133,11 +133,11 @@ class Axis(Group):
     @eager
     def ranks(self) -> tuple[int, ...]:
         """This rank and its peers along the axis, in order."""
-        asker = world.position()  # an axis can be sent to another process, where the answer differs
-        if asker not in self._cached_ranks:
+        process = world.position()  # (rank, world size): a pickled axis takes its cache to other processes
+        if process not in self._cached_ranks:
             alone = self.mesh.size == 1
-            self._cached_ranks[asker] = (world.rank(),) if alone else self.ranks_of(self.mesh._this_rank())
-        return self._cached_ranks[asker]
+            self._cached_ranks[process] = (world.rank(),) if alone else self.ranks_of(self.mesh._this_rank())
+        return self._cached_ranks[process]
 
     @functools.cached_property
     def _cached_ranks(self) -> dict[tuple[int, int], tuple[int, ...]]:
@@ -152,13 +152,13 @@ class Axis(Group):
         return index
 
     def ranks_of(self, rank: int) -> tuple[int, ...]:
-        """Any rank and its peers along the axis, in order."""
+        """Any rank and its peers along the axis, in order. In Mesh(dp=2, tp=4), "dp" gives (1, 5) for rank 5."""
         mesh = self.mesh
         coords = mesh.coords(rank)
         check_listable(math.prod(mesh.shape[dim] for dim in self.dims), "ranks")
-        first = rank - sum(coords[dim] * mesh._stride(dim) for dim in self.dims)
-        ranks = [first]
-        for dim in self.dims:
+        offset = sum(coords[dim] * mesh._stride(dim) for dim in self.dims)
+        ranks = [rank - offset]  # the peer at position 0
+        for dim in self.dims:  # usually there is only one
             stride = mesh._stride(dim)
             ranks = [start + step * stride for start in ranks for step in range(mesh.shape[dim])]
         return tuple(ranks)

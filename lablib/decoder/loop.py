@@ -33,7 +33,7 @@ class Work(NamedTuple):
     rows: Sequence[int]
     positions: Sequence[int]
     searches: Sequence[Search] = ()  # those that wait for its logits
-    then_decode: Microbatch | None = None  # the microbatch whose next decode step can follow it
+    then_decode: Microbatch | None = None  # once this has left the last stage, queue that one's next step
 
 
 def generate(model: Model, cache: Cache, searches: Sequence[Search], microbatches: int) -> Iterator[Search]:
@@ -43,10 +43,13 @@ def generate(model: Model, cache: Cache, searches: Sequence[Search], microbatche
     queue: deque[Work] = deque()
     for microbatch in _split(searches, microbatches):
         queue.extend(prefill(model, cache, microbatch, first_row))
+    # The decode loop: its last line refills `queue`, which `through_the_stages` is still reading.
     for work, logits in through_the_stages(model, queue):
         for search, candidates in zip(work.searches, chooser.choose(work.searches, logits)):
             parents = search.advance(candidates)
-            if search.need.beams > 1 and not search.done:
+            if (
+                search.need.beams > 1 and not search.done
+            ):  # in a beam search, each beam takes its parent's slots
                 cache.inherit(first_row[search], parents, search.length - 1)
             yield search
         if work.then_decode is not None:
@@ -74,16 +77,19 @@ def decode(model: Model, cache: Cache, microbatch: Microbatch, first_row: dict[S
     """The work that feeds the model the newest token of each unfinished beam. There is none once all have ended."""
     searches = [search for search in microbatch.searches if not search.done]
     microbatch.searches = searches
-    tokens = []
+    ids = []
+    rows = []
+    positions = []
     for search in searches:
         for row, beam in enumerate(search.live, start=first_row[search]):
-            tokens.append((beam.tokens[-1], row, search.length - 1))
-    if not tokens:
+            ids.append(beam.tokens[-1])
+            rows.append(row)
+            positions.append(search.length - 1)
+    if not ids:
         return []
-    if microbatch.decode_step is None or len(microbatch.decode_step.x) != len(tokens):
-        microbatch.decode_step = Step(model, cache, len(tokens))  # it serves until the number of rows changes
-    ids, rows, positions = zip(*tokens)
-    return [Work(microbatch.decode_step, ids, rows, positions, searches, microbatch)]
+    if microbatch.decode_step is None or len(microbatch.decode_step.x) != len(ids):
+        microbatch.decode_step = Step(model, cache, len(ids))  # it serves until the number of rows changes
+    return [Work(microbatch.decode_step, ids, rows, positions, searches, then_decode=microbatch)]
 
 
 def through_the_stages(model: Model, queue: deque[Work]) -> Iterator[tuple[Work, Tensor]]:
@@ -105,12 +111,12 @@ def through_the_stages(model: Model, queue: deque[Work]) -> Iterator[tuple[Work,
         work = at_stage[stage]
         if work is not None:
             if stage > 0:
-                work.step.x.copy_(comm.recv(work.step.x, pp, stage - 1))
+                work.step.x.copy_(comm.recv(like=work.step.x, axis=pp, src=stage - 1))
             work.step(work.ids, work.rows, work.positions)
         leaving = at_stage[-1]
         if leaving is not None:
             logits = leaving.step.logits
-            if tp.size > 1 and len(logits) > 0:
+            if tp.size > 1 and len(logits) > 0:  # only the last stage has any
                 logits = comm.all_gather(logits, tp, dim=1, sizes=vocabulary_sizes)
             yield leaving, logits
 

@@ -59,27 +59,28 @@ class Search:
         return not self.live
 
     def propose(self, logits: Sequence[Tensor], kernels: Kernels) -> list[Candidate]:
-        """The candidates for the next token, given a row of logits for each live beam."""
+        """The one candidate for the one beam's next token. `BeamSearch` overrides this and `advance`, for many."""
         scores = logits[0]
         tokens = self.live[0].tokens
         penalise(scores, self.prompt, tokens, self.options)
         if self.options.do_sample:
             ids, log_probs = distribution(scores, self.options, kernels)
             chosen = draw(ids, log_probs, self.options.seed, step=len(tokens))
-            return [Candidate(0, int(ids[chosen]), float(log_probs[chosen]))]
+            return [Candidate(parent=0, token=int(ids[chosen]), log_prob=float(log_probs[chosen]))]
         best, ids = kernels.top(scores, 1)
-        return [Candidate(0, int(ids[0]), float(best[0]) - kernels.logsumexp(scores))]
+        log_prob = float(best[0]) - kernels.logsumexp(scores)  # the log-softmax of the best score
+        return [Candidate(parent=0, token=int(ids[0]), log_prob=log_prob)]
 
     def advance(self, candidates: list[Candidate]) -> list[int]:
         """Grow by one token, and return the parent of each beam that goes on."""
         beam = self._extend(possible(candidates)[0])
         self.length += 1
-        if beam.reason:
+        if beam.reason:  # it has ended: "eos", "stop" or "length"
             self.live = []
             self.finished = [beam]
             return []
         self.live = [beam]
-        return [0]
+        return [0]  # the beam is its own parent
 
     def score(self, beam: Beam) -> float:
         """What finished beams are ranked by."""
@@ -128,7 +129,9 @@ class Chooser:
 
     def choose(self, searches: Sequence[Search], logits: Tensor) -> list[list[Candidate]]:
         """Each search's candidates, the same on every rank. `logits` has a row for each live beam."""
-        if self._proposes:
+        if (
+            self._proposes
+        ):  # only the last rank does, since ranks whose logits round differently could disagree
             rows = iter(logits.float().unbind())
             proposed = []
             for search in searches:
@@ -136,7 +139,7 @@ class Chooser:
                 proposed.append(search.propose(own_rows, self._kernels))
         else:  # placeholders, for the broadcast to fill
             proposed = [[IMPOSSIBLE] * search.candidates_per_step for search in searches]
-        if self._last == 0 or not searches:
+        if self._everyone.size == 1 or not searches:
             return proposed
         table = comm.broadcast(_to_table(proposed, self._kernels.device), self._everyone, src=self._last)
         return _from_table(table, searches)

@@ -22,6 +22,7 @@ class Step:
     """
 
     def __init__(self, model: Model, cache: Cache, tokens: int, wanted: Sequence[int] | None = None) -> None:
+        """List the launches for that many `tokens`. None of them runs yet."""
         self._model = model
         self._cache = cache
         self._tp = model.mesh["tp"]
@@ -35,32 +36,34 @@ class Step:
             launches += self._layer(w, keys, values)
         if model.weights.head is not None and len(self.logits) > 0:
             launches += self._head(*model.weights.head, wanted)
-        self._run = model.kernels.capture(launches, communicates=self._tp.size > 1)
+        self._run = model.kernels.capture(launches, communicates=self._tp.size > 1)  # all of them as one
 
     def __call__(self, ids: Sequence[int], rows: Sequence[int], positions: Sequence[int]) -> None:
         """Run the launches. The first stage embeds `ids`, and the others find their input in `x`."""
-        self.buffers.write_inputs(ids, rows, positions)
+        self.buffers.write_inputs(ids, rows, positions)  # ids become `local_ids` and `is_local`
         self._run()
 
     def _layer(self, w: Layer, keys: Tensor, values: Tensor) -> Iterator[Launch]:
-        """The launches of one layer. Nothing runs yet: `kernels.linear(x, w, out)` only binds its arguments."""
+        """The launches of one layer. Each will write into `out` what the reference kernel of its name returns."""
         kernels = self._model.kernels
         b = self.buffers
         residual = b.x if self._tp.index == 0 else None  # the ranks' outputs are summed, so just one adds it
-        mlp_up = kernels.linear(b.x, w.up, b.hidden, norm=w.norm2, activation=self._model.config.activation)
-        yield kernels.linear(b.x, w.qkv, b.qkv, norm=w.norm1)
+        activation = self._model.config.activation
+        mlp_up = kernels.linear(b.x, w.up, out=b.hidden, norm=w.norm2, activation=activation)
+        yield kernels.linear(b.x, w.qkv, out=b.qkv, norm=w.norm1)
         yield kernels.attention(
             b.qkv, keys, values, self._cache.table, b.rows, b.positions, self._cache.rotary_table, b.attended
         )
         if w.down is None:  # the parallel residual: one matrix projects both attention's and the MLP's output
             yield mlp_up
-            yield kernels.linear(b.attended_and_hidden, w.out, b.x, residual=residual)
+            # `attended` and `hidden` are views of `attended_and_hidden`, so that is filled by now.
+            yield kernels.linear(b.attended_and_hidden, w.out, out=b.x, residual=residual)
             yield from self._all_reduce(b.x)
         else:  # the sequential residual: the MLP reads attention's result, so that has to be summed first
-            yield kernels.linear(b.attended, w.out, b.x, residual=residual)
+            yield kernels.linear(b.attended, w.out, out=b.x, residual=residual)
             yield from self._all_reduce(b.x)
             yield mlp_up
-            yield kernels.linear(b.hidden, w.down, b.x, residual=residual)
+            yield kernels.linear(b.hidden, w.down, out=b.x, residual=residual)
             yield from self._all_reduce(b.x)
 
     def _all_reduce(self, x: Tensor) -> Iterator[Launch]:
@@ -82,4 +85,4 @@ class Step:
         if wanted is not None:
             x = self.x.new_empty(len(wanted), self.x.shape[1])
             yield partial(torch.index_select, self.x, 0, torch.tensor(wanted, device=x.device), out=x)
-        yield self._model.kernels.linear(x, w, self.logits, norm=norm)
+        yield self._model.kernels.linear(x, w, out=self.logits, norm=norm)

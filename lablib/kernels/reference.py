@@ -67,13 +67,15 @@ def attention(
     keys[:, table[rows, positions]] = k.to(keys.dtype)
     values[:, table[rows, positions]] = v.to(values.dtype)
     outputs = []
-    for row, tokens in _tokens_of_each_row(rows):
-        slots = table[row, : int(positions[tokens].max()) + 1]
+    for row, tokens in _tokens_of_each_row(rows):  # `tokens` is a slice
+        length = int(positions[tokens].max()) + 1
+        slots = table[row, :length]
         past_k = keys.index_select(1, slots).to(q.dtype)
         past_v = values.index_select(1, slots).to(q.dtype)
-        causal = torch.arange(len(slots), device=q.device) <= positions[tokens, None]
-        outputs.append(F.scaled_dot_product_attention(q[None, :, tokens], past_k[None], past_v[None], causal))
-    return torch.cat(outputs, 2)[0].transpose(0, 1).flatten(1)  # [tokens, heads * head_size]
+        causal = torch.arange(length, device=q.device) <= positions[tokens, None]  # [tokens, length]
+        output = F.scaled_dot_product_attention(q[None, :, tokens], past_k[None], past_v[None], causal)
+        outputs.append(output[0])  # [heads, tokens, head_size]: `None` made a batch of one
+    return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)  # [tokens, heads * head_size]
 
 
 def rotate(x: Tensor, rotary_table: Tensor) -> Tensor:

@@ -35,7 +35,9 @@ def split_layout(
         else:
             head_size = length // heads
             sizes.append([own_heads * head_size for own_heads in even_sizes(heads, axis.size)])
-    spec = ShardingSpec(tuple(axis.dims if d == dim else () for d in range(tensor.ndim)))  # such as S0R
+    splitting: list[tuple[int, ...]] = [()] * tensor.ndim  # for each dimension, the mesh axes that split it
+    splitting[dim] = axis.dims
+    spec = ShardingSpec(tuple(splitting))  # such as S0R
     return Layout(axis.mesh, spec, tensor.shape, dtype=tensor.dtype, sizes={dim: sizes}, parts={dim: lengths})
 
 
@@ -46,12 +48,13 @@ def build_whole(
     device: torch.device | str | None,
     dtype: torch.dtype | None,
 ) -> Layer:
-    """A whole torch layer with the first rank's weights. They are drawn on the CPU, and so alike on any device."""
+    """A whole torch layer. Each rank initialises its own, and then takes the first rank's weights."""
     device = torch.device(device or world.device())
+    # On the CPU, a seed gives the same weights whatever `device` is. "meta" tensors have no values to draw.
     drawn_on = "meta" if device.type == "meta" else "cpu"
     whole = layer_class(*args, device=drawn_on, dtype=dtype).to(device)
     check_axis(axis)
-    agree(whole.named_parameters(), peers(axis.mesh))
+    agree(whole.named_parameters(), peers(axis.mesh))  # broadcasts those that differ
     return whole
 
 

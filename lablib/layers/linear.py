@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..comm import Axis
 from ..sharding import patterns
 from ..sharding.layout import in_part_order
-from ..sharding.machinery.parameters import owes_a_sum, shard_parameter
+from ..sharding.machinery.parameters import shard_parameter, sum_gradient_over
 from ..sharding.placement import whole_layout
 from .blocks import Parts, build_whole, split_layout
 from .machinery.modules import Options, ParallelLinear
@@ -26,9 +26,10 @@ class ColumnParallelLinear(ParallelLinear):
     """Each rank computes some of the output features, from the whole input.
 
     gather_output: join the outputs, so that every rank gets all of them.
-    heads: the outputs form this many heads, which must not be cut.
-    parts: the outputs are several fused projections (3, or their widths); each is split on its own.
-    sequence_dim: the input arrives split along this dimension (sequence parallelism), and is gathered.
+    heads: the outputs form this many attention heads, and each head stays on one rank.
+    parts: the outputs are several layers' joined end to end, such as q, k and v. Give their number or their
+        widths. Each is split on its own.
+    sequence_dim: each rank has only some of the tokens, along this dimension, so they are gathered first.
     """
 
     def __init__(
@@ -60,8 +61,8 @@ class ColumnParallelLinear(ParallelLinear):
         parts: Parts = 1,
         sequence_dim: int | None = None,
     ) -> None:
-        """Keep this rank's output features of the weight and the bias. `from_linear` comes here too."""
-        self._start(whole, axis)
+        """Keep this rank's output features of `whole`. `from_linear` calls this with an existing nn.Linear."""
+        self._start(whole, axis)  # runs nn.Module.__init__, and sets self.axis
         self.gather_output = gather_output
         self.sequence_dim = sequence_dim
 
@@ -87,11 +88,11 @@ class ColumnParallelLinear(ParallelLinear):
         """Join the ranks' output features, in the order in which the whole layer would give them."""
         layout = self.layouts["weight"]
         y = patterns.gather_fwd_split_bwd(y, self.axis, dim=-1, sizes=layout.block_sizes(self._out_dim))
-        return in_part_order(y, -1, layout.cuts(self._out_dim))
+        return in_part_order(y, -1, layout.cuts(self._out_dim))  # q0 k0 q1 k1 becomes q0 q1 k0 k1
 
     @staticmethod
     def _ends(options: Options) -> Ends:
-        """With these options, is the input whole, and is the output? Hooks on a replaced layer need to know."""
+        """Plumbing: `from_linear` keeps a layer's hooks only if they will still see whole tensors."""
         return Ends(
             whole_input=options.get("sequence_dim") is None,
             whole_output=bool(options.get("gather_output", False)),
@@ -132,7 +133,7 @@ class RowParallelLinear(ParallelLinear):
         sequence_dim: int | None = None,
     ) -> None:
         """Keep this rank's input features of the weight, and all of the bias. `from_linear` comes here too."""
-        self._start(whole, axis)
+        self._start(whole, axis)  # runs nn.Module.__init__, and sets self.axis
         self.input_is_split = input_is_split
         self.sequence_dim = sequence_dim
 
@@ -144,7 +145,7 @@ class RowParallelLinear(ParallelLinear):
             self.layouts["bias"] = whole_layout(whole.bias, axis.mesh)
             self.bias = shard_parameter(whole.bias, self.layouts["bias"])  # [out]: R
             if sequence_dim is not None:
-                owes_a_sum(self, "bias", axis)  # each rank adds it to only some tokens
+                sum_gradient_over(self, "bias", axis)  # each rank adds it to only some tokens
 
     def forward(self, x: Tensor) -> Tensor:
         self._check_width(x, self.input_is_split)

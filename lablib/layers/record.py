@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ..comm import Axis, Mesh
-from ..sharding.machinery.parameters import owes_a_sum, place, table_of
+from ..sharding.machinery.parameters import place, sum_gradient_over, table_of
 from ..sharding.placement import Placement, placement_of, whole_layout
 from ..transport.groups import check_axis
 from ..transport.torch_internals import eager
@@ -120,7 +120,7 @@ def _sum_gradients_over_tokens(module: nn.Module, *_: object) -> None:
     axis = vars(module)["_token_axis"]
     for part in module.modules():
         for name in table_of(part).present():
-            owes_a_sum(part, name, axis)
+            sum_gradient_over(part, name, axis)
 
 
 def records_in(model: nn.Module) -> list[Record]:

@@ -16,15 +16,15 @@ T5 = Policy({
     "*Attention": Attention(
         dropout="dropout",                          # a rate, not a module: each rank draws a mask for its own heads
         heads="num_heads",                          # the name of the number of heads in the model's config
-        shrink=("n_heads", "inner_dim"),            # now this rank's share: n_heads sizes cross-attention's zero bias
+        shrink=("n_heads", "inner_dim"),            # T5's forward reads these, so they must count this rank's heads
     ),
     "*Attention.[qkv]": Column(heads="num_heads"),  # each rank makes the queries, keys and values of whole heads
-    "*Attention.o": Row(heads="num_heads"),         # it takes those heads as they lie, and all-reduces its result
+    "*Attention.o": Row(heads="num_heads"),         # its input is split by heads already; it all-reduces its result
     "*.relative_attention_bias": Features(heads="num_heads"),  # the table of position biases has a column per head
 
     # The feed-forward is split by its hidden features, since the activation works on each alone.
     "*.DenseReluDense.wi*": Column(),               # wi; or wi_0 and wi_1 if it is gated, which must be split alike
-    "*.DenseReluDense.wo": Row(),                   # it takes those features as they lie, and all-reduces its result
+    "*.DenseReluDense.wo": Row(),                   # its input is split already; it all-reduces its result
 
     # Dropout must keep copies equal, and must not repeat one mask across the blocks of a split tensor.
     "*.dropout": Dropout(),                         # every rank has the whole input, so all draw the same mask

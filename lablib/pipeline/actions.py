@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Action(NamedTuple):
-    """Kind "F" is a forward pass and "B" a backward pass, which may leave the weights' gradients to a "W"."""
+    """Kind "F" is a forward pass and "B" a backward pass. "W", the weights' half of a "B", is only simulated."""
 
     kind: str
     microbatch: int
@@ -25,4 +25,4 @@ def input_of(action: Action, stages: int) -> Action | None:
         return Action("F", microbatch, stage)  # it starts from the loss
     if kind == "B":
         return Action("B", microbatch, stage + 1)  # gradients flow back
-    return Action("B", microbatch, stage)
+    return Action("B", microbatch, stage)  # a "W" follows its own "B"

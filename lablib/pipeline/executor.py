@@ -24,7 +24,7 @@ class Executor:
     messages: Messages
     loss: Callable[[object, Microbatch], Tensor] | None
     predictions: dict[int, object] = field(default_factory=dict)
-    # The inputs and outputs of each forward pass, by microbatch and stage, until its backward pass.
+    # What each forward pass received and gave, by microbatch and stage, until its backward pass.
     activations: dict[tuple[int, int], tuple[list[Tensor], list[Tensor]]] = field(default_factory=dict)
 
     def run(self, row: Sequence[Action]) -> list[Span]:
@@ -34,7 +34,7 @@ class Executor:
             start = time.time()
             if action.kind == "F":
                 result = self.forward(action, received)
-            else:
+            else:  # "B": it does the work of a "W" too, so the row has none
                 result = self.backward(action, received)
             spans.append(Span(action, start, time.time()))
             self.messages.send(action, result)  # this does not wait for the receiver
@@ -47,7 +47,8 @@ class Executor:
         if action.stage == 0:
             inputs = microbatch.inputs
         else:
-            # To autograd, what arrived is a leaf. A stage may write into its input, but not into a leaf.
+            # The backward pass will leave its gradients on `received`. Autograd forbids in-place writes to
+            # such a leaf, and a stage may make some, so it gets a clone.
             inputs = tuple(None if tensor is None else tensor.clone() for tensor in received)
         output = self.stages(action.stage, *inputs, **microbatch.shared)
 
@@ -56,6 +57,7 @@ class Executor:
                 self.predictions[action.microbatch] = output
                 return []
             output = self.loss(output, microbatch)
+            # The number goes back to every stage, with the gradients.
             self.messages.losses[action.microbatch] = output.item()
 
         outputs = _as_tensors(output, action.stage)
@@ -68,7 +70,7 @@ class Executor:
 
     def backward(self, action: Action, grads: Tensors) -> Tensors:
         """From the gradients of this stage's outputs to those of its inputs. The weights' gradients add up."""
-        inputs, outputs = self.activations.pop((action.microbatch, action.stage))
+        received, outputs = self.activations.pop((action.microbatch, action.stage))
         if action.stage == self.last_stage:
             grads = [torch.ones_like(loss) for loss in outputs]  # d loss / d loss
 
@@ -76,7 +78,7 @@ class Executor:
         used = [output for output, grad in zip(outputs, grads) if grad is not None]
         if used:
             torch.autograd.backward(used, [grad for grad in grads if grad is not None])
-        return [tensor.grad for tensor in inputs]
+        return [tensor.grad for tensor in received]
 
 
 def _needing_grad(tensors: Tensors) -> list[Tensor]:

@@ -39,7 +39,7 @@ class Pipeline:
         self.spans: list[Span] = []  # this rank's last run, in seconds since the epoch
         self._loss = loss
         self._reduction = reduction
-        self._microbatches = schedule.microbatches
+        self._microbatch_count = schedule.microbatches
         self._last_stage = len(schedule.placement) - 1
         self._training_plan = MessagePlan(schedule, stages.mesh["pp"], with_backward=True)
         self._forward_plan = MessagePlan(schedule, stages.mesh["pp"], with_backward=False)
@@ -52,22 +52,26 @@ class Pipeline:
         Under `torch.no_grad()` there is no backward pass.
         """
         self._check_step(target)
-        means.take_over_weighting(target)
-        microbatches = cut_batch(inputs, target, shared, self._microbatches)
+        means.stop_labels_weighing_their_loss(target)  # those of `shard_batch` would, but `_weigh` does
+        microbatches = cut_batch(inputs, target, shared, self._microbatch_count)
         has_loss = self._last_stage in self.stages.numbers
+        # On leaving this, tied weights' gradients are summed, and all gradients are averaged over "dp".
         with self.stages._one_step():
             if has_loss:
                 self._weigh(microbatches)
             executor = self._execute(microbatches, self._weighted_loss)
 
-        loss = sum(loss for _, loss in sorted(executor.messages.losses.items()))
-        by_rows = self._reduction == "mean"
-        return means.average_loss(loss, microbatches, self.stages.mesh, has_loss, by_rows, self._device())
+        losses = executor.messages.losses
+        loss = sum(losses[i] for i in sorted(losses))  # they are weighted already
+        warn_if_unequal = self._reduction == "mean"  # a mean of unequal means is not the batch's mean
+        return means.average_over_replicas(
+            loss, microbatches, self.stages.mesh, has_loss, warn_if_unequal, self._device()
+        )
 
     @torch.no_grad()
     def predict(self, *inputs: object, **shared: object) -> Any:
         """Forward only. The rank with the last stage gets the whole batch's output, and the others None."""
-        microbatches = cut_batch(inputs, None, shared, self._microbatches)
+        microbatches = cut_batch(inputs, None, shared, self._microbatch_count)
         with self.stages._one_step():
             predictions = self._execute(microbatches, loss=None).predictions
         if not predictions:
@@ -85,11 +89,12 @@ class Pipeline:
         return executor
 
     def _weigh(self, microbatches: Sequence[Microbatch]) -> None:
+        """Set each one's `weight`, its share of the loss: by its rows, by its targets that are not -100, or 1."""
         if self._reduction == "mean":
             weigh_by_rows(microbatches)
         elif self._reduction == "tokens":
             weigh_by_targets(microbatches, self.stages.mesh["dp"], self._device())
-            means.watch_targets(microbatches)
+            means.watch_targets(microbatches)  # only to warn later, if the loss counts other targets
 
     def _weighted_loss(self, output: object, microbatch: Microbatch) -> Tensor:
         assert self._loss is not None

@@ -10,12 +10,12 @@ from ..comm.mesh import all_ranks
 from ..layers.machinery.copies import agree_on_copies
 from ..layers.machinery.random_layers import replace_plain_dropouts
 from ..layers.record import Record
-from ..sharding.machinery.parameters import owes_a_sum
+from ..sharding.machinery.parameters import sum_gradient_over
 from ..sharding.randomness import agreed_seed
 from .machinery.adapting import adapt_methods
 from .machinery.checks import check_mesh, check_model, check_split_logits, is_split_by_hand
 from .machinery.replacing import Replacements, modules_by_prefix
-from .policy import Policy, find_policy, policy_for
+from .policy import Policy, find_policy, no_policy_error
 from .rules import Rule
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,20 +46,21 @@ def split_over_tp(
     policy = find_policy(model) if table is None else Policy(table)
     check_model(model, mesh, policy)
     if policy is None and axis.size > 1 and not is_split_by_hand(model):  # nothing would be split
-        policy = policy_for(model)  # this raises, with a list of the models that have one
+        raise no_policy_error(model)
 
     # Check it. Any error must come now, while the model is still whole.
     if not gather_logits:
         check_split_logits(model, policy.match(model) if policy else {}, axis)
-    owing = policy.preview(model, mesh)._owing if policy else ()  # a preview raises if a rule cannot apply
+    preview = policy.preview(model, mesh) if policy else None  # it raises if a rule cannot apply
 
     # Give all ranks the same weights, and let each keep its blocks.
     agree_on_copies(modules_by_prefix(model), all_ranks(mesh))
     if policy:
         _apply_policy(model, policy, axis, agreed_seed(all_ranks(mesh)))
-    for name in owing:  # these stay whole but meet only this rank's heads, so their gradients owe a sum
+    # A whole weight that is used on a rank's own heads, such as a norm of q, gets one term of its gradient.
+    for name in preview._owing if preview else ():
         module_name, _, weight_name = name.rpartition(".")
-        owes_a_sum(model.get_submodule(module_name), weight_name, axis)
+        sum_gradient_over(model.get_submodule(module_name), weight_name, axis)
 
     # See to what the table does not name: any other dropouts, and methods such as `generate`.
     if mesh.size > 1:

@@ -94,11 +94,15 @@ def policy_for(model: nn.Module) -> Policy:
     """The policy that `parallelize` would pick."""
     policy = find_policy(model)
     if policy is None:
-        known = ", ".join(_registered)
-        raise ValueError(
-            f"there is no policy to split a {type(model).__name__}: pass policy=, or use one of {known}"
-        )
+        raise no_policy_error(model)
     return policy
+
+
+def no_policy_error(model: nn.Module) -> ValueError:
+    known = ", ".join(_registered)
+    return ValueError(
+        f"there is no policy to split a {type(model).__name__}: pass policy=, or use one of {known}"
+    )
 
 
 def find_policy(model: nn.Module) -> Policy | None:

@@ -11,7 +11,7 @@ from ..layers.dropout import ParallelDropout, mask_stream
 from ..layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
 from ..layers.linear import ColumnParallelLinear, RowParallelLinear
 from ..layers.machinery.modules import in_dim, out_dim
-from ..layers.machinery.random_layers import draw_from, is_stock_dropout
+from ..layers.machinery.random_layers import is_stock_dropout, use_random_stream
 from ..layers.machinery.takeover import inherit
 from ..sharding.layout import Layout, even_sizes
 from .machinery.arguments import Count, check_attributes, check_shrinkable, count_of, expect
@@ -31,7 +31,7 @@ class Rule:
         return {}
 
     def collectives(self) -> tuple[list[str], list[str]]:
-        """What one call of the replacement sends, forward and backward."""
+        """For a preview: the collectives of one call of the replacement, forward and backward."""
         return [], []
 
     def replace(self, module: nn.Module, config: object, axis: Axis, seed: object) -> nn.Module:
@@ -51,14 +51,14 @@ class Rule:
 class Column(Rule):
     """A `ColumnParallelLinear`. The rule's fields are that layer's options."""
 
-    heads: Count = None
-    parts: int | tuple[int, ...] = 1
+    heads: Count = None  # a number, or the name of one in the model's config. Cuts fall between heads
+    parts: int | tuple[int, ...] = 1  # layers fused in one weight, such as 3 for qkv. Each is split alone
     gather_output: bool = False
 
     def layouts(self, module: nn.Module, config: object, axis: Axis) -> dict[str, Layout]:
         linear = expect(module, nn.Linear)
         heads = count_of(self.heads, config)
-        dims = {"weight": out_dim(linear), "bias": 0}  # where each has the output features
+        dims = {"weight": out_dim(linear), "bias": 0}  # which dimension of each runs over the output features
         return {
             name: split_layout(parameter, dims[name], axis, heads=heads, parts=self.parts)
             for name, parameter in linear.named_parameters()
@@ -70,7 +70,7 @@ class Column(Rule):
         return forward, ["all_reduce"]
 
     def replace(self, module: nn.Module, config: object, axis: Axis, seed: object) -> nn.Module:
-        options = vars(self) | {"heads": count_of(self.heads, config)}
+        options = vars(self) | {"heads": count_of(self.heads, config)}  # the fields, with `heads` as a number
         return ColumnParallelLinear.from_linear(module, axis, **options)
 
 
@@ -144,7 +144,7 @@ class Dropout(Rule):
             return layer
         # A dropout with code of its own keeps that code. Only its random numbers change.
         same_kind = copy.copy(module)
-        draw_from(same_kind, mask_stream(axis, split=self.split, seed=seed), rate="p")
+        use_random_stream(same_kind, mask_stream(axis, split=self.split, seed=seed), rate="p")
         return same_kind
 
 
@@ -153,7 +153,7 @@ class Attention(Rule):
     """The module around the projections. It keeps its class and its forward method.
 
     dropout: the attribute with the rate at which it drops attention weights. Each rank draws its own mask.
-    shrink: attributes that count heads, or their features. Each becomes this rank's share of `heads`.
+    shrink: attributes that count heads, or their features. Each is cut down to this rank's heads.
     """
 
     dropout: str | None = None
@@ -174,7 +174,7 @@ class Attention(Rule):
             per_head = getattr(module, name) // heads
             setattr(attention, name, own_heads * per_head)
         if self.dropout:
-            draw_from(attention, mask_stream(axis, split=True, seed=seed), rate=self.dropout)
+            use_random_stream(attention, mask_stream(axis, split=True, seed=seed), rate=self.dropout)
         return attention
 
 

@@ -12,12 +12,12 @@ Cost = dict[str, float]  # "forward", "backward" and "total"
 
 
 def ring_cost(op: str, nbytes: float, n: int) -> tuple[int, float]:
-    """The messages and the bytes that each of `n` ranks sends, when each passes `nbytes` to `op`.
+    """The messages and the bytes that each of `n` ranks sends, when each one's input to `op` has `nbytes`.
 
-    These are the ring algorithms, and for all-to-all, a direct exchange with one peer after another.
+    In a ring, each rank sends only to the next. An all-to-all sends directly to one peer after another.
     """
     match op:
-        case "all_gather":  # pass each block on, n - 1 times
+        case "all_gather":  # the input is one block, and each rank forwards n - 1 blocks
             return n - 1, (n - 1) * nbytes
         case "reduce_scatter" | "all_to_all":  # cut into n blocks, and send all but your own
             return n - 1, (n - 1) * nbytes / n

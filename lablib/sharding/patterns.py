@@ -1,6 +1,6 @@
 """Each collective paired with the one that carries its gradient back.
 
-One convention makes the pairs: wherever ranks hold copies of a tensor, each holds its whole gradient.
+The backward half keeps one rule: if the ranks pass in copies of `x`, each gets back the whole gradient of `x`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,20 +24,22 @@ class _Pair(torch.autograd.Function):
     """Applies one function to a tensor going forward, and another to its gradient going back."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: TensorFunction, backward: TensorFunction) -> Tensor:
-        ctx.forward_function = forward
-        ctx.backward_function = backward
-        return forward(x)
+    def forward(
+        ctx: Any, x: Tensor, forward_function: TensorFunction, backward_function: TensorFunction
+    ) -> Tensor:
+        ctx.forward_function = forward_function
+        ctx.backward_function = backward_function
+        return forward_function(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        # This is backward(grad), but as a pair of its own, so that it too can be differentiated.
+        # The same as ctx.backward_function(grad). Going through _Pair lets autograd take second derivatives.
         grad = _Pair.apply(grad, ctx.backward_function, ctx.forward_function)
         return grad, None, None  # the two functions have no gradient
 
 
 def identity_fwd_allreduce_bwd(x: Tensor, axis: Axis) -> Tensor:
-    """Hand copies to ranks that will each do a share of the work. Their gradients are shares, to be summed."""
+    """Each rank uses its copy of `x` for part of the work, and so finds one term of its gradient. Sum the terms."""
     all_reduce = partial(comm.all_reduce, axis=axis)
     return _pair(x, axis, forward=_identity, backward=all_reduce)
 
@@ -61,7 +63,7 @@ def _identity(x: Tensor) -> Tensor:
 
 def gather_fwd_split_bwd(x: Tensor, axis: Axis, *, dim: int, sizes: Sizes = None) -> Tensor:
     """Join the blocks. Each rank then has the whole gradient, and keeps its own block of it."""
-    sizes = list(sizes or ())  # if none were given, the gather fills them in
+    sizes = list(sizes or ())  # one list for both directions: forward writes the sizes, backward reads them
     gather = partial(_gather_and_note_sizes, axis=axis, dim=dim, sizes=sizes)
     split = partial(_own_block, axis=axis, dim=dim, sizes=sizes)
     return _pair(x, axis, forward=gather, backward=split)
@@ -85,7 +87,7 @@ def reducescatter_fwd_gather_bwd(x: Tensor, axis: Axis, *, dim: int, sizes: Size
 
 def gather_fwd_reducescatter_bwd(x: Tensor, axis: Axis, *, dim: int, sizes: Sizes = None) -> Tensor:
     """Join the blocks for ranks that will each do a share of the work. Their gradients are summed, and split."""
-    sizes = list(sizes or ())  # if none were given, the gather fills them in
+    sizes = list(sizes or ())  # one list for both directions: forward writes the sizes, backward reads them
     gather = partial(_gather_and_note_sizes, axis=axis, dim=dim, sizes=sizes)
     reduce_scatter = partial(comm.reduce_scatter, axis=axis, dim=dim, sizes=sizes)
     return _pair(x, axis, forward=gather, backward=reduce_scatter)
@@ -131,7 +133,7 @@ def _own_block(x: Tensor, axis: Axis, dim: int, sizes: Sizes) -> Tensor:
 
 
 def _gather_and_note_sizes(x: Tensor, axis: Axis, dim: int, sizes: list[int]) -> Tensor:
-    """An all-gather that writes the blocks' sizes into the list `sizes`, for the backward pass to use."""
+    """`comm.all_gather`, but it writes the blocks' sizes into the list `sizes`, for the backward pass to use."""
     whole, found_sizes = gather_with_sizes(x, axis, dim, sizes or None)
     sizes[:] = found_sizes
     return whole

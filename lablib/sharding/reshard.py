@@ -21,7 +21,11 @@ from .steps import COLLECTIVES, CommPattern, CommSpec, move_axes
 def plan_reshard(
     layout: Layout, target: str | ShardingSpec, *, model: str = "physical", forward_only: bool = False
 ) -> "ReshardPlan":
-    """The plan from `layout` to the spec `target` with the least total cost. Planning needs no ranks."""
+    """The cheapest plan from `layout` to the spec `target`. Planning needs no ranks.
+
+    model: the cost model. "physical" counts seconds, and "colossalai" uses that library's formulas.
+    forward_only: leave out the cost of carrying the gradient back.
+    """
     check_model(model)
     spec = Layout(layout.mesh, target, layout.shape).spec  # this refuses a target that does not fit
     goal = Vertex(spec.dims, spec.partial, explicit=frozenset())
@@ -35,7 +39,7 @@ class Vertex(NamedTuple):
 
     dims: Dims
     partial: Axes
-    explicit: frozenset[int]  # the dimensions that still have the source's explicit sizes or parts
+    explicit: frozenset[int]  # the dimensions still cut at sizes that the user chose, such as between heads
 
 
 class Route(NamedTuple):
@@ -95,7 +99,7 @@ class SpecGraph:
         """Each step that can start from `vertex`, with the vertex that it leads to."""
         dims, partial, explicit = vertex
         steps = self._steps_from(dims, partial, explicit)
-        self._limit.count(len(steps))
+        self._limit.count(len(steps))  # raises if the search grows too large
         for step in steps:
             new_dims, new_partial = move_axes(step, dims, partial)
             if step.gather_dim in explicit:  # joining explicit blocks does away with them
@@ -116,7 +120,8 @@ class SpecGraph:
         can_cut = tuple(dim for dim in range(len(dims)) if dim not in explicit)
         steps: list[CommSpec] = []
         for dim, splitting in enumerate(dims):
-            # Only the last axes can leave a dimension, and explicit blocks must be joined all at once.
+            # Only the last axes can leave: S01 is cut by axis 0 and then by 1, so it can become S0 but not S1.
+            # Explicit blocks must be joined all at once.
             counts = [len(splitting)] if dim in explicit else self._axis_counts(splitting)
             for count in counts:
                 axes = splitting[-count:]
@@ -124,7 +129,8 @@ class SpecGraph:
         for count in self._axis_counts(partial):
             for axes in itertools.combinations(partial, count):
                 steps += _steps_from_partial(axes, can_cut)
-        for axis in sorted(self._mesh_axes.difference(partial, *dims)):
+        holding_copies = self._mesh_axes.difference(partial, *dims)  # they neither owe a sum nor split
+        for axis in sorted(holding_copies):
             steps += _steps_from_copies(axis, can_cut, axis in self._may_owe)
         return steps
 
@@ -150,19 +156,19 @@ class SpecGraph:
 
 @functools.cache
 def _steps_from_split(axes: Axes, dim: int, can_cut: tuple[int, ...], may_owe: bool) -> list[CommSpec]:
-    over = _as_written(axes)
+    over = _as_written(axes)  # (0,) becomes 0
     steps = [CommSpec(CommPattern.GATHER_FWD_SPLIT_BWD, over, gather_dim=dim)]
     for other in can_cut:
         if other != dim:
             steps.append(CommSpec(CommPattern.ALL2ALL_FWD_ALL2ALL_BWD, over, gather_dim=dim, shard_dim=other))
-    if may_owe:
+    if may_owe:  # the target owes a sum here
         steps.append(CommSpec(CommPattern.PAD_FWD_SPLIT_BWD, over, gather_dim=dim))
     return steps
 
 
 @functools.cache
 def _steps_from_partial(axes: Axes, can_cut: tuple[int, ...]) -> list[CommSpec]:
-    over = _as_written(axes)
+    over = _as_written(axes)  # (0,) becomes 0
     steps = [CommSpec(CommPattern.ALLREDUCE_FWD_IDENTITY_BWD, over)]
     steps += [CommSpec(CommPattern.REDUCESCATTER_FWD_GATHER_BWD, over, shard_dim=dim) for dim in can_cut]
     return steps
@@ -171,7 +177,7 @@ def _steps_from_partial(axes: Axes, can_cut: tuple[int, ...]) -> list[CommSpec]:
 @functools.cache
 def _steps_from_copies(axis: int, can_cut: tuple[int, ...], may_owe: bool) -> list[CommSpec]:
     steps = [CommSpec(CommPattern.SPLIT_FWD_GATHER_BWD, axis, shard_dim=dim) for dim in can_cut]
-    if may_owe:
+    if may_owe:  # the target owes a sum here
         steps.append(CommSpec(CommPattern.ZERO_FWD_IDENTITY_BWD, axis))
     return steps
 
@@ -208,8 +214,8 @@ class ReshardPlan:
 
     def __call__(self, local: Tensor) -> Tensor:
         check_block(self.source, local)
-        for step, layout in zip(self.steps, self.layouts):
-            local = step(local, layout)
+        for step, before in zip(self.steps, self.layouts):  # the layout that each step starts from
+            local = step(local, before)
         return local
 
     @property

@@ -24,8 +24,8 @@ class CommPattern(enum.Enum):
     IDENTITY_FWD_ALLREDUCE_BWD = "identity", "all_reduce"
     REDUCESCATTER_FWD_GATHER_BWD = "reduce_scatter", "all_gather"
     GATHER_FWD_REDUCESCATTER_BWD = "all_gather", "reduce_scatter"
-    ZERO_FWD_IDENTITY_BWD = "zero", "identity"  # these two leave a sum still owed, and send nothing
-    PAD_FWD_SPLIT_BWD = "pad", "split"
+    ZERO_FWD_IDENTITY_BWD = "zero", "identity"  # copies become the terms of a sum: x + 0
+    PAD_FWD_SPLIT_BWD = "pad", "split"  # blocks become the terms of a sum: [a, 0] + [0, b]
 
     def __init__(self, forward: str, backward: str) -> None:
         self.forward = forward
@@ -69,7 +69,7 @@ class CommSpec:
         arguments = _dims_and_sizes(self, before=layout, after=self.after(layout))
         pattern = getattr(patterns, self.pattern.name.lower())  # such as patterns.gather_fwd_split_bwd
         result = pattern(local, layout.mesh[self.axes], **arguments)
-        if self.gather_dim is not None:
+        if self.gather_dim is not None:  # fused parts arrive as q0 k0 q1 k1, and must be q0 q1 k0 k1
             result = in_part_order(result, self.gather_dim, layout.cuts(self.gather_dim))
         return result
 

@@ -42,7 +42,7 @@ def replace_plain_dropouts(modules: Mapping[str, nn.Module], axis: Axis) -> None
         if is_stock_dropout(module):
             become(module, ParallelDropout(module.p, axis, seed=own_seed))
         else:
-            draw_from(module, RandomStream(axis, seed=own_seed), _rate_of(module) or "p")
+            use_random_stream(module, RandomStream(axis, seed=own_seed), _rate_of(module) or "p")
 
 
 def is_stock_dropout(module: nn.Module) -> TypeGuard[nn.Dropout]:
@@ -50,7 +50,7 @@ def is_stock_dropout(module: nn.Module) -> TypeGuard[nn.Dropout]:
     return type(module) is nn.Dropout and "forward" not in vars(module)
 
 
-def draw_from(module: nn.Module, stream: RandomStream, rate: str) -> None:
+def use_random_stream(module: nn.Module, stream: RandomStream, rate: str) -> None:
     """Run the module's own forward method inside `stream`, whenever the attribute `rate` makes it random."""
     replaced = vars(module).get("forward")
     vars(module)["stream"] = stream

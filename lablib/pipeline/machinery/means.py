@@ -12,7 +12,7 @@ from ...layers.machinery.target_counts import warn_of_unequal_means
 from ..microbatches import Microbatch
 
 
-def take_over_weighting(target: object) -> None:
+def stop_labels_weighing_their_loss(target: object) -> None:
     """Labels from `shard_batch` would weigh their own loss too."""
     if isinstance(target, Labels):
         target.batch.weighted = True
@@ -39,12 +39,12 @@ def _check_what_was_counted(microbatches: Sequence[Microbatch]) -> None:
         )
 
 
-def average_loss(
+def average_over_replicas(
     loss: float,
     microbatches: Sequence[Microbatch],
     mesh: Mesh,
     has_loss: bool,
-    by_rows: bool,
+    warn_if_unequal: bool,
     device: torch.device,
 ) -> float:
     """The mean of the replicas' losses, on every rank. has_loss: this rank holds the last stage."""
@@ -62,6 +62,6 @@ def average_loss(
     replicas_differ = square_sum * mesh["dp"].size != count_sum**2
     rows = sum(microbatch.rows for microbatch in microbatches)
     microbatches_differ = any(n * rows != sum(counts) * each.rows for n, each in zip(counts, microbatches))
-    if by_rows and (replicas_differ or microbatches_differ):
+    if warn_if_unequal and (replicas_differ or microbatches_differ):
         warn_of_unequal_means('Give the Pipeline reduction="tokens".')
     return total / mesh["dp"].size

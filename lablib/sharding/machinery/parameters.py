@@ -152,7 +152,7 @@ def table_of(module: nn.Module) -> ParameterTable:
     return table
 
 
-def owes_a_sum(module: nn.Module, name: str, axis: Axis) -> None:
+def sum_gradient_over(module: nn.Module, name: str, axis: Axis) -> None:
     """Have this parameter's gradient summed over `axis`, whose ranks each do only some of the work with it."""
     table = table_of(module)
     table.refresh()
