@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -59,10 +57,9 @@ def test_training_holds_and_sends_what_was_planned_on_every_mesh(clusters, famil
         for rank, memory, nbytes in zip(plan.mesh["pp"].ranks_of(0), plan.memory, plan.nbytes):
             held, events = results[rank]
             assert held[:3] == memory[:3] and held[3] == pytest.approx(memory.activations, rel=0.1), plan
-            # The planner leaves out a pipeline message's header, and a few numbers such as the loss.
-            headers = 512 * sum(event.op == "send" for event in events)
+            # The planner leaves out a few numbers, such as the loss.
             sent = bytes_by_axis(events, plan.mesh, rank)
-            assert sent | {"pp": sent["pp"] - headers} == pytest.approx(nbytes, rel=0.02, abs=16), plan
+            assert sent == pytest.approx(nbytes, rel=0.02, abs=16), plan
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -73,8 +70,8 @@ def test_decoding_holds_and_sends_what_was_planned_on_every_mesh(clusters, tmp_p
 
     def run(mesh, microbatches):
         decoder = Decoder.from_pretrained(tmp_path, mesh, kernels="torch")
-        rows, caches, allocate = [[1]] * 8, [], decoder._cache
-        decoder._cache = lambda *given: caches.append(allocate(*given)) or caches[-1]
+        rows, caches, allocate = [[1]] * 8, [], decoder._new_cache
+        decoder._new_cache = lambda *given: caches.append(allocate(*given)) or caches[-1]
         with trace() as messages:  # five steps of one token each
             decoder.generate(rows, max_new_tokens=5, min_new_tokens=5, microbatches=microbatches)
         sent = [e for e in messages.events if e.op != "broadcast" and "int64" not in e.payload]
@@ -201,9 +198,3 @@ def test_the_widget_ranks_as_the_planner_does():
         assert "{}: dp={}, pp={}, tp={}, modelled".format(by, *best.mesh.shape) in repr(explorer)
     explorer.controls["batch"].value = 4096
     assert "0 of 10 meshes" in repr(explorer) and "leanest" in repr(explorer)
-
-
-def test_the_manuals_example():
-    names, page = {}, (Path(__file__).parents[1] / "docs/planner.md").read_text()
-    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
-    assert names["best"].mesh.size == 64

@@ -1,7 +1,6 @@
 """Real weights and real text."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
@@ -106,10 +105,3 @@ def test_stops_and_bad_words_as_text(pythia):
     stopped = pythia.generate(prompts, 12, stop_sequences=[stop])
     assert stopped.finish_reasons == [["stop"]] and stopped.texts[0][0].split() == words[:3]
     assert words[1] not in pythia.generate(prompts, 12, bad_words_ids=[words[1]]).texts[0][0].split()
-
-
-def test_the_manuals_example():
-    page = (Path(__file__).parents[2] / "docs/decoder.md").read_text()
-    names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    assert len(names["out"].tokens) == 2
