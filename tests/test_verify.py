@@ -366,6 +366,38 @@ def test_real_weights_pass_in_float32_until_a_bug_is_planted(two, name):
     two.run(run)
 
 
+class TwoPaths(nn.Module):
+    """Its second input makes only its second output."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Block(), Block()
+
+    def forward(self, x, y):
+        return self.first(x), self.second(y)
+
+
+class AroundTwoPaths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.paths, self.after = nn.Linear(6, 6), TwoPaths(), nn.Linear(6, 6)
+
+    def forward(self, x):
+        x, y = self.paths(x, self.before(x))
+        return x + self.after(y)
+
+
+@pytest.mark.parametrize("planted", ["paths.second.up", "paths.second.down"])
+def test_a_right_first_tensor_does_not_hide_a_wrong_second_one(two, planted):
+    def run():
+        whole = seeded(AroundTwoPaths)
+        split = parallelize(twin(whole), TP, policy={"*.up": rules.Column(), "*.down": rules.Row()})
+        split.get_submodule(planted).axis = TP[()]  # so it no longer sums
+        assert verify(split, whole, randn(5, 6)).first == planted
+
+    two.run(run)
+
+
 class Noisy(nn.Module):
     """It is random in eval mode too, masks a column, and returns an object."""
 

@@ -83,8 +83,8 @@ def check_dropout(passes: Passes) -> Findings:
 def _first_that_matters(passes: Passes, in_order: list[Key]) -> Key:
     """A module may well hand on a sum still owed. That is no fault if a module around it then gets it right."""
     faults = []
-    for key in in_order:
-        mended_later = any(passes.is_right(outer) for outer in key.in_enclosing_modules())
-        if passes.is_wrong(key) and not mended_later:
+    for key in filter(passes.is_wrong, in_order):
+        mended_later = any(passes.are_all_right(outer) for outer in key.in_enclosing_modules())
+        if not mended_later:
             faults.append(key)
     return faults[0]

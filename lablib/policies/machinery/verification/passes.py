@@ -75,6 +75,11 @@ class Passes:
         """A tensor that was never compared is neither right nor wrong."""
         return self.comparison.right.get(key, False)
 
+    def are_all_right(self, key: Key) -> bool:
+        """This tensor, and the module's others of its kind: cross-attention, for one, has two inputs."""
+        others_wrong = any(wrong._replace(position=0) == key for wrong in self.wrong())
+        return self.is_right(key) and not others_wrong
+
     def is_wrong(self, key: Key) -> bool:
         return not self.comparison.right.get(key, True)
 
@@ -82,8 +87,8 @@ class Passes:
         return [key for key, right in self.comparison.right.items() if not right]
 
     def in_order(self, *kinds: str) -> list[Key]:
-        """The tensors of these kinds, in the order in which the whole model made them."""
-        return [key for key in self._theirs.seen if key.kind in kinds]
+        """Each module's first tensor of these kinds, in the order in which the whole model made them."""
+        return [key for key in self._theirs.seen if key.kind in kinds and key.position == 0]
 
     def outputs_in_training(self) -> dict[str, Tensor]:
         """With dropout on: each output of a module that ranks along "tp" should hold copies of."""
@@ -100,7 +105,7 @@ class Passes:
         for key, seen in watch.seen.items():
             pair = self.comparison.pairs.get(key)
             were_copies = pair is not None and pair.is_replicated and self.is_right(key)
-            if key.kind == "output" and were_copies and seen is not None:
+            if key.kind == "output" and key.position == 0 and were_copies and seen is not None:
                 outputs.setdefault(key.name, seen)
         return outputs
 

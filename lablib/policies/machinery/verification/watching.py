@@ -22,6 +22,7 @@ class Key(NamedTuple):
     kind: str  # "weight", "input", "output", "output gradient", "input gradient" or "gradient"
     name: str
     number: int = 0  # which call of a module, or which of the model's tensors
+    position: int = 0  # which of a module's inputs or outputs
 
     @property
     def is_model_output(self) -> bool:
@@ -36,7 +37,7 @@ class Key(NamedTuple):
         if self.kind == "gradient":
             return []
         parts = self.name.split(".")
-        return [self._replace(name=".".join(parts[:depth])) for depth in range(1, len(parts))]
+        return [self._replace(name=".".join(parts[:depth]), position=0) for depth in range(1, len(parts))]
 
 
 class Watch:
@@ -62,28 +63,31 @@ class Watch:
         self.seen[key] = None if tensor is None else snapshot(tensor)
 
     def _before(self, name: str, _: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        """Note the first tensor that the module is given."""
+        """Note the first tensor that the module is given, and the gradients of all."""
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if not tensors or in_backward_pass():  # there, the module is being recomputed
             return None
-        x = tensors[0]
-        self.note(Key("input", name, self.calls[name]), x)
-        alias = x.view_as(x)  # its gradient is this module's share alone, whoever else uses x
-        self._await_gradient(Key("input gradient", name, self.calls[name]), alias)
-        args = tuple(alias if value is x else value for value in args)
-        kwargs = {key: alias if value is x else value for key, value in kwargs.items()}
+        self.note(Key("input", name, self.calls[name]), tensors[0])
+        watched = [tensors[0], *(x for x in tensors[1:] if x.is_floating_point())]
+        # An alias's gradient is this module's share alone, whoever else uses the tensor.
+        aliases = {id(x): x.view_as(x) for x in watched}
+        for position, alias in enumerate(aliases.values()):
+            self._await_gradient(Key("input gradient", name, self.calls[name], position), alias)
+        args = tuple(aliases.get(id(value), value) for value in args)
+        kwargs = {key: aliases.get(id(value), value) for key, value in kwargs.items()}
         return args, kwargs
 
     def _after(self, name: str, _: nn.Module, args: object, output: object) -> None:
-        """Note the first tensor that the module returns."""
+        """Note the tensors that the module returns, and the gradient of the first."""
         if in_backward_pass():
             return
         tensors = tensors_in(output)
-        if tensors:
-            y = tensors[0]
-            self.note(Key("output", name, self.calls[name]), y)
-            if y.requires_grad:  # if not, the fault lies inside, and not with whoever comes after
-                self._await_gradient(Key("output gradient", name, self.calls[name]), y)
+        for position, y in enumerate(tensors):
+            self.note(Key("output", name, self.calls[name], position), y)
+        if (
+            tensors and tensors[0].requires_grad
+        ):  # if not, the fault lies inside, and not with whoever comes after
+            self._await_gradient(Key("output gradient", name, self.calls[name]), tensors[0])
         self.calls[name] += 1
 
     def _await_gradient(self, key: Key, tensor: Tensor) -> None:
