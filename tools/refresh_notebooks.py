@@ -22,11 +22,9 @@ def refresh(path: Path) -> None:
         unchecked = "nbval-ignore-output" in cell.metadata.get("tags", [])
         kept = []
         for output in cell.outputs:
-            # A saved widget has no kernel behind it: keep its picture. Download bars have none, and go.
+            # Saved controls have no kernel behind them, and go, as do download bars. A widget's picture stays.
             was_widget = output.get("data", {}).pop(WIDGET, None)
-            noise = unchecked and (
-                output.get("name") == "stderr" or (was_widget and "image/png" not in output.data)
-            )
+            noise = unchecked and (output.get("name") == "stderr" or was_widget)
             if noise or output.get("data") == {}:
                 continue
             if output.output_type == "error":  # a traceback would name this machine's folders

@@ -6,13 +6,14 @@ from typing import Any
 
 import ipywidgets as w
 
+from .outputs import VIEW, Outputs
 from .style import Picture
 
 
 class Explorer:
     """Calls `draw` with the controls' values whenever one changes. `.controls` holds them by name.
 
-    It displays as a live widget and carries its picture along, for readers without a kernel.
+    It displays as a live widget, and leaves its last picture in the notebook for readers without a kernel.
     """
 
     def __init__(self, draw: Callable[..., Picture], *extras: Any, **controls: Any) -> None:
@@ -34,6 +35,7 @@ class Explorer:
             control.observe(self._redraw, "value")
         row = w.HBox([*controls.values(), *extras], layout={"flex_flow": "row wrap"})
         self.widget = w.VBox([row, self._problem, self._image])
+        self._outputs = Outputs(self.widget, self._image)
 
     def _values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -50,12 +52,17 @@ class Explorer:
         else:
             self._problem.value = ""
             self._image.value = self.picture.png
+            self._outputs.update(self.picture)
         finally:
             self._drawing = False
 
+    def _ipython_display_(self) -> None:
+        self._outputs.show(self.picture)
+
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """For tools that take a single output from a value."""
         png, metadata = self.picture._repr_png_()
-        bundle = self.widget._repr_mimebundle_() | {"text/plain": repr(self), "image/png": png}
+        bundle = {VIEW: self._outputs.view, "text/plain": repr(self), "image/png": png}
         return bundle, {"image/png": metadata}
 
     def __repr__(self) -> str:
