@@ -1,5 +1,6 @@
 """A learner's own copy of the course. It follows new versions of lablib, except where the learner has written."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,15 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..exercises.progress import RECORD, write_whole
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the course inside the package, and a checkout beside it.
 _ORIGINAL = _PACKAGE / "course" if (_PACKAGE / "course").is_dir() else _PACKAGE.parent
 _PARTS = "labs", "docs", "examples"
 TOUR = "00_start_here.ipynb"
-_RECORD = ".lablib.json"  # a checksum of each file as we wrote it, which tells ours from the learner's
 _FROM_LABS = re.compile(rb"(\]\((?:\.\./)*)\.\./(?=docs/|examples/)")
 _TO_LABS = re.compile(rb"(\]\(\.\./)labs/")
 _TO_SOURCE = re.compile(rb"\[([^][]+)\]\((?:\.\./)+(?:lablib|tests|benchmarks)/[^)]*\)")  # a copy has none
+_CHECK = re.compile(r"\bexercises\.(\w+)\.check\(")
 
 
 def copy_course(folder: Path, solutions: bool | None) -> list[str]:
@@ -37,7 +40,7 @@ def copy_course(folder: Path, solutions: bool | None) -> list[str]:
         return _update(folder, written, solutions)
     finally:  # also if it breaks off, or a later version would take the files just written for the learner's
         record = {"version": 1, "solutions": solutions, "files": written}
-        _write(folder / _RECORD, json.dumps(record, indent=1).encode())
+        write_whole(folder / RECORD, json.dumps(record, indent=1).encode())
 
 
 def _update(folder: Path, written: dict[str, Any], solutions: bool) -> list[str]:
@@ -57,11 +60,35 @@ def _update(folder: Path, written: dict[str, Any], solutions: bool) -> list[str]
                 )
         elif wanted:
             if found != _checksum(original):
-                _write(path, original)
+                write_whole(path, original)
             written[name] = _checksum(original)
         elif there:
             path.unlink()
     return notes
+
+
+def exercises_by_notebook() -> dict[str, list[str]]:
+    """The names of the exercises that each of the course's notebooks checks."""
+    found = {}
+    for name, content in _originals():
+        if name.endswith(".ipynb"):
+            checked = _CHECK.findall(content.decode(errors="replace"))
+            found[name] = list(dict.fromkeys(checked))
+    return found
+
+
+def last_saved(folder: Path) -> str | None:
+    """The notebook that the learner has saved last. One that is as we wrote it does not count, however new."""
+    written, _ = _read_record(folder)
+    saved = {}
+    for path in [*folder.glob("*.ipynb"), *folder.glob("*/*.ipynb")]:
+        name = path.relative_to(folder).as_posix()
+        if name.startswith(".") or "/." in name or not path.is_file():
+            continue
+        with contextlib.suppress(OSError):
+            if _checksum(path.read_bytes()) != written.get(name):
+                saved[name] = path.stat().st_mtime_ns
+    return max(saved, key=lambda name: saved[name], default=None)
 
 
 def _originals() -> Iterator[tuple[str, bytes]]:
@@ -75,24 +102,12 @@ def _originals() -> Iterator[tuple[str, bytes]]:
 
 
 def _read_record(folder: Path) -> tuple[dict[str, Any], bool]:
+    """A checksum of each file as we wrote it, which tells ours from the learner's; and whether with solutions."""
     try:
-        record = json.loads((folder / _RECORD).read_bytes())
+        record = json.loads((folder / RECORD).read_bytes())
         return dict(record["files"]), bool(record["solutions"])
     except (OSError, ValueError, KeyError, TypeError):
         return {}, True  # so whatever differs from the course is the learner's
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Wholly or not at all: half a file would pass for the learner's work, and never be mended."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        draft.write_bytes(content)
-        with draft.open("rb") as file:  # or a power cut could keep the new name and lose the content
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _checksum(content: bytes) -> str:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import progress
+
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
@@ -55,6 +57,7 @@ class Task:
             strict = os.environ.get("LABLIB_STRICT", "") not in ("", "0")
         if strict and not verdict:
             raise AssertionError(verdict.message)
+        progress.record(self.name, self._solutions, passed=verdict.passed)
         return verdict
 
     def hint(self) -> None:
