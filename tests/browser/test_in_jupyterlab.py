@@ -4,106 +4,39 @@ After each move the page must show, byte for byte, the picture that a twin of th
 Set LABLIB_SCREENSHOTS to a folder to keep a screenshot of each view in both themes.
 """
 
-import base64
 import io
-import json
 import math
 import os
-import secrets
-import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import ipywidgets as w
-import nbformat
 import pytest
+from driver import PATIENCE, execute, open_page, serving, shows, write_notebook
 from gallery import NOT_VIEWS, STILLS, UNPREDICTABLE, VISITS, move
-from helpers import eventually
 from PIL import Image
 
 from lablib import widgets
 
-HERE = Path(__file__).parent
 SOURCES = {name: f"VISITS[{name!r}].make()" for name in VISITS} | {
     name: f"STILLS[{name!r}]()" for name in STILLS
 }
-PATIENCE = 30  # seconds; speed is the benchmark's business
-READ_IMAGE = """async image => {
-    await image.decode();
-    const reader = new FileReader();
-    reader.readAsDataURL(await (await fetch(image.src)).blob());
-    return new Promise(done => reader.onload = () => done(reader.result.split(",")[1]));
-}"""
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not path:
-        pytest.skip("there is no chromium on the PATH")
-    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="module")
 def address(chromium, tmp_path_factory):
-    """A JupyterLab on loopback that shares no settings with the user's, and asks the internet for nothing."""
-    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
+    home = tmp_path_factory.mktemp("lab")
     first = "from gallery import *\ndecoder(), decoding_ranks()"  # these may report downloads and compiling
-    cells = map(nbformat.v4.new_code_cell, [first, *SOURCES.values()])
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=list(cells), metadata=kernel), home / "gallery.ipynb")
-    # Keep every cell in the page, however far out of sight, and let no pop-up cover one.
-    for plugin, setting in [
-        ("notebook-extension/tracker", {"windowingMode": "none"}),
-        ("apputils-extension/notification", {"fetchNews": "false"}),
-    ]:
-        path = home / f"JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
-        path.parent.mkdir(parents=True)
-        path.write_text(json.dumps(setting))
-    folders = "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"
-    env = os.environ | {name: str(home / name) for name in folders} | {"JUPYTER_TOKEN": token}
-    env["PYTHONPATH"] = os.pathsep.join(map(str, [HERE, HERE.parent, HERE.parents[1]]))
-    options = (
-        "--no-browser --allow-root --ip=127.0.0.1 --port=0 --expose-app-in-browser --LabApp.news_url=None"
-    )
-    options += (
-        " --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate --LabApp.extension_manager=readonly"
-    )
-    with open(home / "log", "w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options.split()]
-        server = subprocess.Popen(command, cwd=home, env=env, stdout=log, stderr=log)
-    try:
-        info = home / f"JUPYTER_RUNTIME_DIR/jpserver-{server.pid}.json"
-        started = eventually(lambda: info.exists() and info.read_text().endswith("}"), 2 * PATIENCE)
-        assert started, (home / "log").read_text()
-        yield f"http://127.0.0.1:{json.loads(info.read_text())['port']}/lab/tree/gallery.ipynb?token={token}"
-    finally:
-        server.terminate()  # it shuts its kernel down
-        server.wait(PATIENCE)
+    write_notebook(home / "gallery.ipynb", first, *SOURCES.values())
+    command = "jupyterlab --no-browser --allow-root --ip=127.0.0.1 --port=0"
+    with serving(home, *command.split()) as server:
+        yield server.address("lab/tree/gallery.ipynb")
 
 
 @pytest.fixture(scope="module")
 def opened(chromium, address):
-    page, errors = chromium.new_page(viewport={"width": 1280, "height": 800}), []
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    page.on("pageerror", lambda error: errors.append(str(error)))
-
-    def refuse(route):
-        errors.append(f"the page asked for {route.request.url}")
-        route.abort()
-
-    page.route(lambda url: urlsplit(url).hostname not in ("127.0.0.1", None), refuse)
+    page, errors = open_page(chromium, address)
     page.set_default_timeout(4 * PATIENCE * 1000)
-    page.goto(address)
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-    )
-    page.evaluate("jupyterapp.restored.then(() => jupyterapp.commands.execute('notebook:run-all-cells'))")
+    execute(page, "notebook:run-all-cells")
     complaints = [cell.locator("[data-mime-type$='stderr']") for cell in page.locator(".jp-CodeCell").all()]
     texts = [text for complaint in complaints for text in complaint.all_inner_texts()]
     assert len(texts) == complaints[0].count() and "Traceback" not in "".join(texts), texts
@@ -121,24 +54,10 @@ def page(opened):
 
 
 def output_of(page, name):
-    output = page.locator(".jp-CodeCell").nth(1 + list(SOURCES).index(name)).locator(".jp-OutputArea-output")
+    cell = page.locator(".jp-CodeCell").nth(1 + list(SOURCES).index(name))
+    output = cell.locator(".jp-OutputArea-output").first
     output.evaluate("element => element.scrollIntoView({block: 'center'})")
     return output
-
-
-def shows(output, png):
-    """Wait for the page's image to be `png`."""
-    from playwright.sync_api import Error
-
-    deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline:
-        try:
-            if base64.b64decode(output.locator("img").evaluate(READ_IMAGE)) == png:
-                return True
-        except Error:  # replaced while we read it
-            pass
-        output.page.wait_for_timeout(30)
-    return False
 
 
 def operate(element, twin, before):
