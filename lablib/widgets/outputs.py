@@ -59,9 +59,8 @@ class Outputs:
         display({"text/html": _NOTE_HTML}, raw=True)
         display(picture, display_id=self._id)
         self._shown = True
-        atexit.register(
-            self._widget.close
-        )  # JupyterLab marks controls as dead at a restart, but not at a shutdown
+        # JupyterLab marks controls as dead at a restart, but not at a shutdown.
+        atexit.register(self._widget.close)
 
     def update(self, picture: Picture) -> None:
         if self._shown:
