@@ -31,7 +31,7 @@ _HIDDEN = (
 )
 _NOTE_HTML = (
     f"<style>{', '.join(_HIDDEN)} {{ display: none !important }}</style>"
-    '<p class="lablib-note"><em>This is a saved picture. '
+    '<p class="lablib-note"><em>No controls, or dead ones? Then this is a saved picture. '
     "Run the cell for its controls, after the cells above it.</em></p>"
 )
 
