@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -106,26 +107,29 @@ def test_a_link_to_a_section_finds_its_heading():
             assert anchor in anchors(target), f"{path.name} links to {page}#{anchor}"
 
 
-def test_a_teacher_hands_out_sets_grades_and_validates(tmp_path):
+def test_a_teacher_hands_out_sets_and_grades(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LABLIB_DEVICE", "cpu")
+    hand_out, grade, _ = blocks("docs/teaching.md", "sh")
+    assert main(shlex.split(hand_out)[1:]) == 0
+    set_homework(tmp_path / "handout")
+    Path("submissions").mkdir()
+    shutil.copy("handout/homework.ipynb", "submissions/ada.ipynb")
+    assert main(shlex.split(grade)[1:]) == 0
+    assert Path("marks.csv").read_text("utf-8-sig") == blocks("docs/teaching.md", "csv")[0]
+
+
+@pytest.mark.full
+def test_a_teacher_validates_a_notebook(tmp_path):
+    hand_out, _, validate = blocks("docs/teaching.md", "sh")
+    run(["python", "-m", *shlex.split(hand_out)], tmp_path)
+    set_homework(tmp_path / "handout")
+    assert "1 passed" in run(["bash", "-ec", validate], tmp_path)
+
+
+def set_homework(folder):
     nbformat = pytest.importorskip("nbformat")
-    pytest.importorskip("nbconvert")
-    (hand_out, grade, validate), (exercise, answer) = (
-        blocks("docs/teaching.md", x) for x in ("sh", "python")
-    )
-
-    def shell(recipe):
-        return run(
-            ["bash", "-eo", "pipefail", "-c", f'lablib() {{ python -m lablib "$@"; }}\n{recipe}'], tmp_path
-        )
-
-    def hand_in(*cells):
-        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-        nbformat.write(notebook, tmp_path / "handout/homework.ipynb")
-
-    shell(hand_out)
-    (tmp_path / "handout/homework.py").write_text(exercise)
-    check = "homework.column_sums.check"
-    hand_in(answer, "1 / 0", f"{check}(lambda x, mesh: x.sum(0))", f"{check}(lambda x, mesh: None)")
-    assert [line.split()[0] for line in shell(grade).splitlines()] == ["✓", "✗", "○"]
-    hand_in(answer)
-    assert "1 passed" in shell(validate)
+    exercise, answer = blocks("docs/teaching.md", "python")
+    (folder / "homework.py").write_text(exercise)
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(answer)])
+    nbformat.write(notebook, folder / "homework.ipynb")

@@ -6,9 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from ..runtime.errors import DeadlockError, RankError
-from . import bench, doctor, fetch, generate, lab
+from . import bench, doctor, fetch, generate, grade, lab
 
-_COMMANDS = {"lab": lab, "fetch": fetch, "doctor": doctor, "generate": generate, "bench": bench}
+_COMMANDS = {
+    "lab": lab,
+    "fetch": fetch,
+    "doctor": doctor,
+    "grade": grade,
+    "generate": generate,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
