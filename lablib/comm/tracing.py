@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
+
 from ..transport import tap, world
 from ..transport.calls import Call
 
@@ -38,6 +40,15 @@ class Event:
         return f"Event({', '.join(arguments)})"
 
 
+@dataclass
+class Region:
+    """A stretch of your own code, named by `Trace.region`."""
+
+    name: str
+    start: float
+    end: float
+
+
 @dataclass(eq=False)
 class Trace:
     """The events of one rank, in the order in which it made the calls."""
@@ -46,6 +57,22 @@ class Trace:
     start: float
     end: float
     events: list[Event] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        """Name a stretch of code for the timeline: `with t.region("forward"):`. Regions may nest."""
+        if not isinstance(name, str):
+            raise TypeError(f'a region\'s name is text, as in t.region("forward"), not {name!r}')
+        if self.end > self.start:
+            raise ValueError(f"this trace has ended: put region({name!r}) inside its `with trace()` block")
+        start = _time_when_idle()
+        region = Region(name, start, end=start)
+        self.regions.append(region)
+        try:
+            yield
+        finally:
+            region.end = _time_when_idle()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -58,6 +85,13 @@ class Trace:
     def __repr__(self) -> str:
         calls = ", ".join(f"{count} {op}" for op, count in self.counts.items())
         return f"Trace({calls or 'no calls'}; {self.nbytes:,} bytes)"
+
+
+def _time_when_idle() -> float:
+    """A GPU runs behind Python, so wait for the work that it has been given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+    return time.time()
 
 
 @contextmanager

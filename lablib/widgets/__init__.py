@@ -10,13 +10,14 @@ from ..sharding.layout import Layout
 from ..sharding.reshard import ReshardPlan
 from ..solver.solution import Solution
 from .costs import cost_explorer, draw_calibration
-from .decoding import cache_explorer, prompt_box, stage_timeline
+from .decoding import cache_explorer, stage_timeline
 from .deployments import planner_explorer
 from .graphs import draw_solution, solution_explorer
 from .layouts import draw_layout, draw_mesh, layout_explorer
 from .memory import memory_explorer
 from .passes import layer_explorer
 from .policies import policy_explorer
+from .prompts import prompt_box
 from .reshards import draw_plan, reshard_player
 from .schedules import draw_schedule, schedule_explorer
 from .source import show_source

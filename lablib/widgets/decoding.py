@@ -1,6 +1,5 @@
-"""Decoding on ranks: the KV cache as it fills, when each stage works, and a prompt box."""
+"""Decoding on ranks: the KV cache as it fills, and when each stage works."""
 
-import html
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +8,11 @@ import ipywidgets as w
 
 from ..comm import Mesh, Trace
 from ..decoder.decoder import Decoder
-from ..decoder.results import Token
-from ..runtime import worker
-from ..runtime.cluster import Cluster
-from ..runtime.errors import DeadlockError, RankError
+from .calls import computing
 from .explorer import Explorer
+from .lettering import Font
+from .pointing import PointableExplorer
 from .style import (
-    BLANK,
     INK,
     LINE,
     MUTED,
@@ -27,7 +24,7 @@ from .style import (
     rank_color,
     tint,
 )
-from .tokens import encode, label, spell, words_of
+from .tokens import encode, key_to, label, spell, words_of
 
 _LEFT = 76
 _RIGHT = WIDTH - 20
@@ -44,6 +41,7 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
     if not all(0 < len(ids) <= 16 - max_new_tokens for ids in given):
         raise no_room
     new = [beams[0] for beams in decoder.generate(prompts, max_new_tokens, eos_token_id=[]).tokens]
+    labels = {token: spell(tokenizer, token) for ids in given + new for token in ids}
     slots = sum(len(ids) + max_new_tokens - 1 for ids in given)
     pitch = min(70, (_RIGHT - _LEFT) / (max(map(len, given)) + max_new_tokens))
 
@@ -56,10 +54,12 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
         canvas = Canvas(top + max(high * config.layers, 22 * mesh.size) + 34)
         canvas.title(
             f"After {f'decode step {step}' if step else 'prefill'}: {used} of {slots} slots are filled",
-            "dark: written by this step; grey: written before; white: chosen, and fed in next; hatched: still empty",
+            "dark: written by this step; grey: written before; white: chosen, and fed in next; hatched: still empty; "
+            + key_to(labels.values()),
         )
         for row, (ids, more) in enumerate(zip(given, new)):
-            canvas.text(_LEFT - 8, (y := 62 + 30 * row) + 12, f"row {row}", ha="right")
+            y = 62 + 30 * row
+            canvas.text(_LEFT - 8, y + 12, f"row {row}", ha="right")
             for at, token in enumerate(ids + more):
                 x = _LEFT + at * pitch
                 age = step - max(at - len(ids) + 1, 0)
@@ -67,8 +67,8 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
                     fill = INK if age == 0 else LINE if age > 0 else "white"
                     canvas.box(x, y, pitch - 2, 24, fill, "white" if age >= 0 else LINE, hatch=age < -1)
                 if age >= -1:
-                    words = spell(tokenizer, token, int(pitch / 6.5))
-                    canvas.text(x + pitch / 2 - 1, y + 12, words, 7.5, "white" if age == 0 else INK)
+                    ink = "white" if age == 0 else INK
+                    canvas.text(x + pitch / 2 - 1, y + 12, labels[token], 7.5, ink, room=pitch - 3)
         canvas.text(16, top - 30, "Every head of every layer has its own slots:", ha="left", weight="bold")
         for rank in range(mesh.size):
             share = config.share(mesh, rank)
@@ -93,7 +93,7 @@ def cache_explorer(decoder: Decoder, prompts: Sequence[str], *, max_new_tokens: 
         )
 
     step = w.IntSlider(value=min(2, max_new_tokens - 1), max=max_new_tokens - 1, description="decode step")
-    return Explorer(draw, step=step, tp=ranks("tp", config.heads), pp=ranks("pp", config.layers))
+    return PointableExplorer(draw, step=step, tp=ranks("tp", config.heads), pp=ranks("pp", config.layers))
 
 
 def stage_timeline(runs: Mapping[str, Sequence[Trace]]) -> Explorer:
@@ -101,9 +101,10 @@ def stage_timeline(runs: Mapping[str, Sequence[Trace]]) -> Explorer:
     if not runs or not all(traces and all(isinstance(t, Trace) for t in traces) for traces in runs.values()):
         raise ValueError("give each run a name and its ranks' traces, as in {'two stages': cluster['t']}")
     spans = [(min(t.start for t in traces), max(t.end for t in traces)) for traces in runs.values()]
+    longest = max(1e-6, *(end - start for start, end in spans))
 
     def draw(percent: int) -> Picture:
-        shown = max(end - start for start, end in spans) * percent / 100
+        shown = longest * percent / 100
         y = 56
         canvas = Canvas(y + sum(30 + 24 * len(traces) for traces in runs.values()) + 34)
         canvas.title(
@@ -116,18 +117,17 @@ def stage_timeline(runs: Mapping[str, Sequence[Trace]]) -> Explorer:
                 canvas.box(left, y, right - left, 19, color, "none")
 
         for (name, traces), (origin, end) in zip(runs.items(), spans):
-            canvas.text(
-                16, y + 16, f"{label(name, 80)}: {format_seconds(end - origin)}", ha="left", weight="bold"
-            )
+            heading = Font(9, "bold").shorten(label(name[:200]), 700)
+            canvas.text(16, y + 16, f"{heading}: {format_seconds(end - origin)}", ha="left", weight="bold")
             y += 30
             for trace in traces:
                 canvas.box(
                     _LEFT, y + 9, (_RIGHT - 70 - _LEFT) * min((end - origin) / shown, 1), 1, LINE, "none"
                 )
-                edges = [trace.start, *(t for e in trace.events for t in (e.start, e.end)), trace.end]
-                for start, stop in zip(edges[::2], edges[1::2]):
+                stretches = computing(trace)
+                for start, stop in stretches:
                     bar(start - origin, stop - origin, rank_color(trace.rank))
-                busy = 1 - sum(event.seconds for event in trace.events) / (trace.end - trace.start)
+                busy = sum(stop - start for start, stop in stretches) / (trace.end - trace.start or 1)
                 canvas.text(_LEFT - 8, y + 10, f"rank {trace.rank}", ha="right")
                 canvas.text(_RIGHT, y + 10, f"{busy:.0%} busy", color=MUTED, ha="right")
                 y += 24
@@ -139,59 +139,3 @@ def stage_timeline(runs: Mapping[str, Sequence[Trace]]) -> Explorer:
         return canvas.picture(f"timelines of {'; '.join(runs)}")
 
     return Explorer(draw, percent=w.IntSlider(value=100, min=2, max=100, description="show the first %"))
-
-
-def prompt_box(cluster: Cluster, variable: str = "decoder", *, prompt: str = "Once upon a time") -> Explorer:
-    """Type a prompt, press Enter, and watch the ranks' `Decoder` called `variable` answer, token by token."""
-    live = w.HTML(layout={"width": "100%"})
-    if not all(cluster.run(lambda: any(isinstance(v, Decoder) for v in worker.get_variable(variable)))):
-        raise ValueError(f"the ranks have no Decoder called {variable!r}: load one in a %%ranks cell first")
-
-    def draw(prompt: str, temperature: float, tokens: int) -> Picture:
-        def start() -> None:
-            stream = worker.get_variable(variable)[0].stream(
-                [prompt], tokens, temperature=temperature or None
-            )
-            worker.set_variable("_stream", stream)
-
-        answer: list[Token] = []
-        try:
-            cluster.run(start)
-            while token := cluster.run(lambda: next(worker.get_variable("_stream")[0], None))[0]:
-                answer.append(token)
-                text = f"<b>{html.escape(prompt)}</b>{html.escape(''.join(token.text for token in answer))}"
-                live.value = f'<div style="white-space: pre-wrap; line-height: 1.4">{text}</div>'
-        except (RankError, DeadlockError, RuntimeError) as error:
-            raise ValueError(str(error).strip().splitlines()[-1]) from None
-        return _draw_answer(prompt, answer, cluster.size)
-
-    slider: Any = {"continuous_update": False, "layout": {"width": "260px"}}
-    return Explorer(
-        draw,
-        live,
-        prompt=w.Text(prompt, description="prompt", continuous_update=False, layout={"width": "720px"}),
-        temperature=w.FloatSlider(
-            value=0, max=1.5, description="temperature (0: greedy)", **slider | {"layout": {"width": "380px"}}
-        ),
-        tokens=w.IntSlider(value=24, min=1, max=128, description="tokens", **slider),
-    )
-
-
-def _draw_answer(prompt: str, answer: list[Token], ranks: int) -> Picture:
-    boxes = []
-    x = 16.0
-    y = 62
-    for token in answer:
-        wide = 12 + 7.4 * len(words := label(token.text, 24))
-        x, y = (16, y + 34) if x + wide > _RIGHT else (x, y)
-        boxes.append((x, y, wide, words, math.exp(token.log_prob)))
-        x += wide + 3
-    canvas = Canvas(y + 42)
-    canvas.title(
-        f"{prompt!r:.80}", "each box is a token, and the bar under it is the probability that it had"
-    )
-    for x, y, wide, words, probability in boxes:
-        canvas.box(x, y, wide, 26, BLANK, "none")
-        canvas.box(x, y + 22, wide * probability, 4, INK, "none")
-        canvas.text(x + wide / 2, y + 11, words, family="DejaVu Sans Mono")
-    return canvas.picture(f"an answer to {prompt!r} from {ranks} ranks")

@@ -11,6 +11,7 @@ import ipywidgets as w
 from ..planner.deployment import Deployment, plan_decoding, plan_training
 from ..planner.hardware import HARDWARE, Hardware
 from .explorer import Explorer
+from .number_control import Number, powers_of_two
 from .style import BLANK, INK, LINE, MUTED, Canvas, Picture, format_bytes, format_seconds, tint
 
 _ORDERS: dict[str, Callable[[Deployment], float]] = {
@@ -50,7 +51,7 @@ def draw_deployments(plans: list[Deployment], limit: float, by: str) -> Picture:
             canvas.box(x, 85, 10, 10, color, "none")
             canvas.text(x + 13, 90, name, 7.5, MUTED, ha="left")
             x += gap + round(5.5 * len(name))
-    for x, words in (40, "dp"), (78, "pp"), (116, "tp"), (500, "tokens/s"):
+    for x, words in (60, "dp"), (94, "pp"), (128, "tp"), (500, "tokens/s"):
         canvas.text(x, 70, words, weight="bold", ha="right")
     canvas.text(140, 70, "time for a step" if training else "time for a token", weight="bold", ha="left")
     canvas.text(520, 70, f"memory of the fullest rank, of {format_bytes(limit)}", weight="bold", ha="left")
@@ -59,14 +60,15 @@ def draw_deployments(plans: list[Deployment], limit: float, by: str) -> Picture:
     per_byte = 225 / max(limit, *(p.peak for p in shown))
     for i, plan in enumerate(shown):
         y = 116 + 26 * i
-        for x, n in zip((40, 78, 116), plan.mesh.shape):
-            canvas.text(x, y, str(n), ha="right")
+        for x, n, room in zip((60, 94, 128), plan.mesh.shape, (56, 31, 31)):
+            canvas.text(x, y, str(n), ha="right", room=room)
         end = _bar(canvas, 140, y, (plan.times[name] * per_second for name in _TIMES), _TIMES.values())
-        canvas.text(end + 5, y, format_seconds(plan.latency), 8, ha="left")
-        canvas.text(500, y, f"{plan.throughput:,.0f}", 8, ha="right")
+        canvas.text(end + 5, y, format_seconds(plan.latency), 8, ha="left", room=60)
+        rate = f"{plan.throughput:,.0f}" if 10 <= plan.throughput < 1e9 else f"{plan.throughput:.3g}"
+        canvas.text(500, y, rate, 8, ha="right", room=68)
         canvas.box(520, y - 9, limit * per_byte, 18, BLANK, LINE)
         _bar(canvas, 520, y, (nbytes * per_byte for nbytes in max(plan.memory, key=sum)), _HELD.values())
-        canvas.text(804, y, format_bytes(plan.peak), 8, ha="right")
+        canvas.text(804, y, format_bytes(plan.peak), 8, ha="right", room=56)
     canvas.box(520 + limit * per_byte, 103, 1.5, 26 * len(shown), INK, "none")
     return canvas.picture(f"{caption}, modelled")
 
@@ -98,10 +100,6 @@ def planner_explorer(
     def draw(hardware: str, by: str, **sizes: int) -> Picture:
         return draw_deployments(every_plan(hardware, **sizes), machines[hardware].memory, by)
 
-    def slider(name: str, value: int, powers: range) -> Any:
-        choices = sorted({value, *(2**power for power in powers)})
-        return w.SelectionSlider(options=choices, value=value, description=name, continuous_update=False)
-
     controls = {
         "hardware": w.Dropdown(
             options=list(machines),
@@ -110,12 +108,12 @@ def planner_explorer(
             layout={"width": "220px"},
         ),
         "by": w.Dropdown(options=list(_ORDERS), description="rank by", layout={"width": "190px"}),
-        "devices": slider("devices", devices, range(3, 13)),
-        "batch": slider("batch", batch, range(13)),
-        "length": slider("length", length, range(7, 15)),
+        "devices": Number("devices", devices, powers_of_two(8, 4096)),
+        "batch": Number("batch", batch, powers_of_two(1, 4096)),
+        "length": Number("length", length, powers_of_two(128, 16384)),
     }
     if task == "training":
-        controls["microbatch"] = slider("microbatch", options.get("microbatch", 1), range(6))
+        controls["microbatch"] = Number("microbatch", options.get("microbatch", 1), powers_of_two(1, 32))
         controls["zero"] = w.Dropdown(
             options=[0, 1], value=options.get("zero", 0), description="ZeRO", layout={"width": "110px"}
         )

@@ -1,10 +1,11 @@
 """A solved graph, coloured by what each mesh axis splits."""
 
 import functools
-import textwrap
+import math
+import time
+from collections.abc import Callable
 from typing import Any
 
-import ipywidgets as w
 import numpy as np
 from torch import nn
 
@@ -13,41 +14,28 @@ from ..solver.graph import Node
 from ..solver.search import Problem
 from ..solver.solution import Solution
 from .explorer import Explorer
+from .number_control import BYTES, Number
+from .pointing import PointableExplorer
+from .roles import roles_of
 from .style import BLANK, INK, LINE, MUTED, Canvas, Picture, format_bytes, format_seconds
 
 # Paler and darker than any rank's colour, and each box also says its role in words.
-_ROLES = {"whole": BLANK, "data": "#CFE3F7", "column": "#FBE3B5", "row": "#B79A5B", "features": "#FDF1DA"}
+_ROLES = {
+    "whole": BLANK,
+    "data": "#CFE3F7",
+    "column": "#FBE3B5",
+    "row": "#B79A5B",
+    "features": "#FDF1DA",
+    "heads": "#FDF1DA",
+}
 _MAX_ROWS = 60
 _ROW = 27
-
-
-def _roles(solution: Solution) -> dict[Node, list[str]]:
-    """For each node and mesh axis: "data" splits tokens, "column" and "row" a weight, "features" what a column left."""
-    roles: dict[Node, list[str]] = {}
-    for name, vector in solution.vectors.items():
-        node = vector.node
-        strategy = solution.strategies[name]
-        inputs = list(zip(node.inputs, strategy.input_shardings or ()))
-        roles[node] = []
-        for axis in range(solution.mesh.ndim):
-            split = [made for made, spec in inputs if axis in spec.axes]
-            if axis in strategy.sum_axes:
-                role = "row"
-            elif axis not in strategy.output_sharding_spec.axes:
-                role = "whole"
-            elif node.op == "parameter" or any(made.op == "parameter" for made in split):
-                role = "column"
-            else:
-                dims = strategy.output_sharding_spec.dims
-                inherited = any(roles[made][axis] in ("column", "features") for made in split)
-                role = "features" if axis in dims[-1] or (inherited and axis not in dims[0]) else "data"
-            roles[node].append(role)
-    return roles
+_MAX_BUDGETS = 24
 
 
 def draw_solution(solution: Solution) -> Picture:
     mesh = solution.mesh
-    roles = _roles(solution)
+    roles = roles_of(solution)
     rows: list[Node] = []
     stands_for: dict[Node, set[int]] = {}  # the rows that a node's value comes from
     for name, vector in solution.vectors.items():
@@ -63,18 +51,19 @@ def draw_solution(solution: Solution) -> Picture:
     more = f"; the first {len(shown)} of {len(rows)} nodes" * (len(rows) > len(shown))
     canvas.title(
         caption,
-        f"data: each rank has its own tokens; column, row: a weight is split; whole: every rank does it all{more}",
+        "column, row: the axis splits a weight; data, features, heads: it splits tokens, features or heads; "
+        f"whole: nothing{more}",
     )
     width = min(150 / mesh.ndim, 90)
     for x, words in (90, "node"), (385, "output = inputs"), (620, "going forward"):
         canvas.text(x, 72, words, 8, MUTED, ha="left")
     for axis in range(mesh.ndim):
-        canvas.text(222 + width * (axis + 0.5), 72, f"axis {axis}", 8, MUTED)
+        canvas.text(222 + width * (axis + 0.5), 72, f"axis {axis}", 8, MUTED, room=width - 2)
 
     for i, node in enumerate(shown):
         y = 96 + _ROW * i
         strategy = solution.strategies[node.name]
-        canvas.text(90, y, node.label[-19:], ha="left")
+        canvas.text(90, y, node.label, ha="left", room=128, keep_end=True)
         for j in set().union(*(stands_for[made] for made in node.inputs)):
             bulge = 0 if j == i - 1 else min(12 + 7 * (i - j), 62)
             t = np.linspace(0, np.pi, 14)
@@ -83,9 +72,9 @@ def draw_solution(solution: Solution) -> Picture:
             )
         for axis, role in enumerate(roles[node]):
             canvas.box(222 + width * axis, y - 11, width - 3, 22, _ROLES[role], LINE)
-            canvas.text(222 + width * (axis + 0.5) - 1.5, y, role, 8)
+            canvas.text(222 + width * (axis + 0.5) - 1.5, y, role, 8, room=width - 4)
         if node.inputs and node.op != "output":
-            canvas.text(385, y, textwrap.shorten(strategy.name, 32, placeholder=" …"), 8.5, ha="left")
+            canvas.text(385, y, strategy.name, 8.5, ha="left", room=230)
         plans = solution.reshards(node.name).values()
         steps = dict.fromkeys(step.pattern.forward for plan in plans for step in plan.steps)
         notes = [f"{', '.join(steps)} first"] if steps else []
@@ -104,22 +93,31 @@ def solution_explorer(
     memory_budget: float | None = None,
     **options: Any,
 ) -> Explorer:
-    """The solved graph, with a slider from the least memory that will do to the most that helps.
+    """The solved graph, with a slider that stops at each plan, from the smallest to the fastest.
 
     The options are those of `solve`.
     """
     time_limit = options.pop("time_limit", 4)
     problem = Problem(module, example_inputs, mesh, **options)
-    budgets = {int(b) + 1 for b in np.geomspace(problem.least_memory(), problem.solve().memory, 9)}
-    budgets |= {int(memory_budget)} if memory_budget else set()
-    choices = [(format_bytes(budget), budget) for budget in sorted(budgets)]
-    slider = w.SelectionSlider(
-        options=choices,
-        value=int(memory_budget or max(budgets)),
-        description="memory budget",
-        continuous_update=False,
-    )
-    slider.layout.width = "480px"
-    return Explorer(
-        functools.cache(lambda budget: draw_solution(problem.solve(budget, time_limit))), budget=slider
-    )
+    solved = functools.cache(lambda budget: problem.solve(budget, time_limit))
+    fastest = problem.solve()
+    budgets = _budgets(solved, problem.least_memory(), fastest.memory, time_limit)
+    start = fastest.memory if not memory_budget or math.isinf(memory_budget) else memory_budget
+    budget = Number("memory budget", start, budgets, BYTES, most=10**18)
+    return PointableExplorer(functools.cache(lambda budget: draw_solution(solved(budget))), budget=budget)
+
+
+def _budgets(solved: Callable[[int], Solution], least: int, most: int, seconds: float) -> list[int]:
+    """What each plan needs: ask again and again for a little less than the last one did.
+
+    If that takes more than `seconds`, the rest of the way is cut evenly.
+    """
+    deadline = time.monotonic() + seconds
+    step = max(1, (most - least) // _MAX_BUDGETS)
+    budgets = [most]
+    while budgets[-1] - step > least:
+        budget = budgets[-1] - step
+        if time.monotonic() < deadline:
+            budget = min(budget, solved(budget).memory)
+        budgets.append(budget)
+    return [*budgets, least]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import ipywidgets as w
 import torch
 
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..planner.memory import Memory, estimate_memory
 from .explorer import Explorer
+from .number_control import Number, powers_of_two
 from .style import LINE, MUTED, Canvas, Picture, format_bytes, ink_on, rank_color, tint
 
 _SHADES = dict(zip(Memory._fields, (-0.35, 0, 0.45, 0.8)))
@@ -34,7 +34,7 @@ def draw_memory(
     caption = f"{mesh}, ZeRO {zero}: {format_bytes(max(sum(m) for _, _, m in bars[1:]))} on the fullest rank, modelled"
     canvas.title(
         caption,
-        f"Adam in {str(dtype)[6:]}; 1F1B, {microbatches} microbatches of {tokens:,} tokens; {mesh.size} rank"
+        f"Adam in {str(dtype)[6:]}; 1F1B, {microbatches} microbatches of {tokens:,} tokens; {mesh.size:,} rank"
         + "s" * (mesh.size > 1),
     )
     for i, (name, shade) in enumerate(_SHADES.items()):
@@ -66,18 +66,14 @@ def memory_explorer(
     """Weights, gradients, optimiser and activations of a GPT-NeoX config, with sliders for the mesh."""
     mesh = mesh or Mesh()
 
-    def slider(name: str, value: int, choices: Any) -> Any:
-        options = sorted({*choices, value})
-        return w.SelectionSlider(options=options, value=value, description=name)
-
     def draw(dp: int, pp: int, tp: int, zero: int, tokens: int) -> Picture:
         return draw_memory(config, Mesh(dp=dp, pp=pp, tp=tp), tokens, microbatches, zero, dtype)
 
     return Explorer(
         draw,
-        dp=slider("dp", mesh["dp"].size, [1, 2, 4, 8, 16, 32, 64]),
-        pp=slider("pp", mesh["pp"].size, range(1, min(8, config.num_hidden_layers) + 1)),
-        tp=slider("tp", mesh["tp"].size, range(1, min(8, config.num_attention_heads) + 1)),
-        zero=slider("ZeRO", 0, range(4)),
-        tokens=slider("tokens", tokens, [2**k for k in range(7, 16)]),
+        dp=Number("dp", mesh["dp"].size, powers_of_two(1, 64), live=True),
+        pp=Number("pp", mesh["pp"].size, range(1, min(8, config.num_hidden_layers) + 1), live=True),
+        tp=Number("tp", mesh["tp"].size, range(1, min(8, config.num_attention_heads) + 1), live=True),
+        zero=Number("ZeRO", 0, range(4), least=0, most=3, live=True),
+        tokens=Number("tokens", tokens, powers_of_two(128, 32768), live=True),
     )

@@ -11,8 +11,10 @@ from ..comm import Mesh
 from ..policies.policy import Policy, policy_for
 from ..policies.rules import Rule
 from ..sharding.layout import Layout
+from .blocks import TensorBox, check_drawable, paint_rank
 from .explorer import Explorer
-from .layouts import TensorBox, check_drawable, paint_rank, times
+from .layouts import times
+from .pointing import PointableExplorer
 from .style import INK, MUTED, Canvas, Picture, format_bytes
 
 _MOST, _LINE = 60, 15  # weights in a picture, and pixels for each
@@ -45,7 +47,7 @@ def policy_explorer(model: nn.Module, mesh: Mesh, *, policy: Mapping[str, Rule] 
             canvas.text(x, 66, words, 8, ha="left", weight="bold")
         for y, (parent, name) in zip(itertools.count(84, _LINE), lines):
             if not name:
-                canvas.text(16, y, parent[-60:], 8, MUTED, ha="left")
+                canvas.text(16, y, parent, 8, MUTED, ha="left", room=490, keep_end=True)
                 continue
             if name == weight:
                 canvas.box(10, y - _LINE / 2, 500, _LINE, "#E3E7EB", "none")
@@ -53,10 +55,10 @@ def policy_explorer(model: nn.Module, mesh: Mesh, *, policy: Mapping[str, Rule] 
             label = name.removeprefix(f"{parent}.").removesuffix(".weight")
             spec = preview.layouts[owners[name]].spec
             after = f"{type(matched[path]).__name__}, {spec}" if spec.axes else "whole"
-            canvas.text(32 if parent else 16, y, label[-34:], 8, ha="left")
-            canvas.text(255, y, type(model.get_submodule(path)).__name__[:14], 8, MUTED, ha="left")
+            canvas.text(32 if parent else 16, y, label, 8, ha="left", room=218, keep_end=True)
+            canvas.text(255, y, type(model.get_submodule(path)).__name__, 8, MUTED, ha="left", room=105)
             tied = ", tied" * (owners[name] != name)
-            canvas.text(365, y, after + tied, 8, INK if spec.axes else MUTED, ha="left")
+            canvas.text(365, y, after + tied, 8, INK if spec.axes else MUTED, ha="left", room=155)
         _paint_blocks(canvas, layout)
         return canvas.picture(
             f"{weight}: {layout.spec}, {times(layout.local_shape(0))} of {times(layout.shape)} on rank 0"
@@ -65,7 +67,7 @@ def policy_explorer(model: nn.Module, mesh: Mesh, *, policy: Mapping[str, Rule] 
     first = next(
         (n for n in names if owners[n] == n and n.count(".") > 2 and preview.layouts[n].spec.axes), None
     )
-    return Explorer(
+    return PointableExplorer(
         draw, weight=w.Select(options=names, value=first or names[0], rows=6, layout={"width": "560px"})
     )
 
@@ -85,4 +87,4 @@ def _paint_blocks(canvas: Canvas, layout: Layout) -> None:
         x = 525 + rank % 2 * 145
         y = 72 + rank // 2 * height
         paint_rank(canvas, TensorBox(layout.shape, x, y + 14, 130, height - 22), layout, rank)
-        canvas.text(x + 65, y + 5, f"rank {rank}: {times(layout.local_shape(rank))}", 8)
+        canvas.text(x + 65, y + 5, f"rank {rank}: {times(layout.local_shape(rank))}", 8, room=140)

@@ -8,8 +8,9 @@ from ..sharding.cost import get_comm_cost
 from ..sharding.layout import Layout
 from ..sharding.reshard import ReshardPlan
 from ..sharding.steps import COLLECTIVES
+from .blocks import Block, TensorBox, blocks_of, check_drawable, paint_rank
 from .explorer import Explorer
-from .layouts import Block, TensorBox, blocks_of, check_drawable, paint_rank
+from .lettering import Font
 from .style import BLANK, LINE, MUTED, WIDTH, Canvas, Picture, format_bytes, format_seconds, rank_color
 
 _MAX_RANKS = 16
@@ -22,6 +23,11 @@ def _shared(layout: Layout, rank: int, after: Layout, receiver: int) -> list[Blo
         tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(*pair)) for pair in pairs
     ]
     return [block for block in overlaps if all(block)]
+
+
+def _terms(ranks: list[int], room: float) -> str:
+    terms = "+".join(map(str, ranks))
+    return terms if len(ranks) < 3 or Font(7).width(terms) < room - 4 else f"{ranks[0]}+…+{ranks[-1]}"
 
 
 def draw_step(plan: ReshardPlan, number: int) -> Picture:
@@ -57,8 +63,8 @@ def draw_step(plan: ReshardPlan, number: int) -> Picture:
         [TensorBox(before.shape, left + r * width + 6, y, width - 12, 90) for r in range(mesh.size)]
         for y in (86, 262)
     )
-    canvas.text(16, 131, f"before\n{before.spec}", ha="left")
-    canvas.text(16, 307, f"after\n{after.spec}", ha="left")
+    canvas.text(16, 131, f"before\n{before.spec}", ha="left", room=66)
+    canvas.text(16, 307, f"after\n{after.spec}", ha="left", room=66)
     for rank, (top, bottom) in enumerate(zip(tops, bottoms)):
         middle = left + (rank + 0.5) * width
         canvas.chip(middle, 72, rank)
@@ -81,7 +87,7 @@ def draw_step(plan: ReshardPlan, number: int) -> Picture:
                 (start + (rank - peer) * 2, 182), (middle + (peer - rank) * 5, 256), rank_color(peer)
             )
         if summed:
-            canvas.text(middle, 362, "+".join(map(str, sources)), 8, MUTED)
+            canvas.text(middle, 362, _terms(list(sources), width), 8, MUTED, room=width - 4)
     note = (
         "under each block: the ranks whose terms it adds up"
         if summed

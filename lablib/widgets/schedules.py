@@ -6,8 +6,9 @@ import ipywidgets as w
 
 from ..pipeline.schedule import Schedule
 from ..pipeline.simulation import Simulation, Span
+from .blocks import MAX_RANKS
 from .explorer import Explorer
-from .layouts import MAX_RANKS
+from .number_control import Number
 from .style import BLANK, INK, MUTED, WIDTH, Canvas, Picture, format_seconds, ink_on, rank_color, tint
 
 _LEFT = 64
@@ -21,23 +22,24 @@ def _lanes(canvas: Canvas, top: float, run: Simulation, heading: str, full: floa
     """`full` is the time that the chart's whole width stands for."""
     origin = min(row[0].start for row in run.spans)
     canvas.text(_LEFT, top, heading, ha="left")
-    canvas.text(WIDTH - 40, top, "peak held", 8, MUTED)
+    canvas.text(WIDTH - 8, top, "most microbatches held", 8, MUTED, ha="right")
     for rank, (row, peak) in enumerate(zip(run.spans, run.peak)):
         y = top + 14 + rank * _LANE
         stages = sorted({span.action.stage for span in row})
         canvas.text(_LEFT - 8, y + 13, f"rank {rank}", ha="right")
-        canvas.text(WIDTH - 40, y + 13, str(peak))
+        # A pass through one of a rank's v stages keeps 1/v of what a microbatch leaves on that rank.
+        canvas.text(WIDTH - 40, y + 13, f"{round(peak / len(stages), 2):g}")
         canvas.box(_LEFT, y, _WIDTH * run.duration / full, _LANE - 4, BLANK, "none")
         for (kind, microbatch, stage), start, end in row:
             x = _LEFT + _WIDTH * (start - origin) / full
             width = _WIDTH * (end - start) / full
             color = tint(rank_color(rank), {"F": 0.6, "B": 0, "W": -0.45}[kind])
-            canvas.box(x, y, width, _LANE - 4, color)
+            canvas.box(x, y, width, _LANE - 4, color, "white" if width > 3 else "none")
             room = width - 7 * len(str(microbatch))
             if room > 1:
                 canvas.text(x + width / 2, y + 12, f"{kind * (room > 12)}{microbatch}", 7.5, ink_on(color))
             if stages.index(stage) % 2:
-                canvas.box(x + 1, y + _LANE - 9, width - 2, 3, INK, "none")
+                canvas.box(x + width / 10, y + _LANE - 9, width * 0.8, 3, INK, "none")
 
 
 def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None = None) -> Picture:
@@ -53,7 +55,8 @@ def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None 
     count = f"{schedule.microbatches} microbatch" + "es" * (schedule.microbatches > 1)
     caption = f"{stages} stages, {count}: bubble {ideal.bubble:.0%}, modelled"
     extras = "; darkest: weights' gradients" * any(a.kind == "W" for a in schedule.rows[0])
-    extras += "; underlined: a rank's second stage" * (stages > ranks)
+    if stages > ranks:
+        extras += "; underlined: a rank's second stage" + ", its fourth and so on" * (stages > 3 * ranks)
     canvas.title(caption, f"pale: forward; solid: backward; grey: idle{extras}")
     if not measured:
         _lanes(canvas, 70, ideal, "time, if backward takes twice as long as forward →", ideal.duration)
@@ -80,11 +83,11 @@ def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None 
 
 def schedule_explorer(kind: str = "1F1B", *, stages: int = 4, microbatches: int = 8) -> Explorer:
     """The three classic schedules, with sliders for the ranks of the pipeline and the microbatches."""
-    if kind not in _MAKERS or stages not in range(1, 9) or microbatches not in range(1, 33):
-        raise ValueError(f"choose one of {list(_MAKERS)}, up to 8 stages and up to 32 microbatches")
+    if kind not in _MAKERS:
+        raise ValueError(f"choose one of {list(_MAKERS)}")
     return Explorer(
         lambda kind, stages, microbatches: draw_schedule(_MAKERS[kind](stages, microbatches)),
         kind=w.Dropdown(options=list(_MAKERS), value=kind, description="schedule", layout={"width": "220px"}),
-        stages=w.IntSlider(stages, 1, 8, description="pipeline ranks"),
-        microbatches=w.IntSlider(microbatches, 1, 32, description="microbatches"),
+        stages=Number("pipeline ranks", stages, range(1, 9), most=MAX_RANKS, live=True),
+        microbatches=Number("microbatches", microbatches, range(1, 33), most=_MAX_ACTIONS // 2, live=True),
     )

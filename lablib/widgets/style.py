@@ -1,20 +1,19 @@
 """The course's visual language: one colour per rank, on a white card that reads in light and dark themes."""
 
-import functools
 import io
 import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
+
+from .lettering import ALIGN, MAX_TEXT, SHARPNESS, Font, stencil
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness, with grey for black.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666")
@@ -24,13 +23,18 @@ LINE = "#B6BEC8"
 BLANK = "#F3F5F7"
 WIDTH = 820  # CSS pixels: a notebook's column on a laptop
 _MAX_SHAPES = 300_000
-_MAX_TEXT = 1_000  # characters, which is far more than fit across a picture
+_MAX_SPOTS = 2_000
 _MAX_HEIGHT = 10_000
-_SHARPNESS = 1.5  # image pixels per CSS pixel
-_DPI = 100 * _SHARPNESS
-_ALIGN = {"left": 0, "top": 0, "center": 0.5, "right": 1, "bottom": 1}
+_MARGIN = 4  # pixels that text keeps from the edges
 Point = tuple[float, float]
 Stamp = tuple[str, tuple[int, int], Image.Image]  # a colour, where it goes, and a mask
+
+
+class Spot(NamedTuple):
+    """What to tell a reader who points at a part of a picture."""
+
+    outline: Sequence[Point]  # as fractions of the picture's width and height
+    words: str
 
 
 def rank_color(rank: int) -> str:
@@ -51,13 +55,15 @@ def ink_on(color: str) -> str:
 
 
 def format_bytes(n: float) -> str:
-    for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+    for unit, size in ("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
         if n >= size * 0.9995:
             return f"{n / size:.3g} {unit}" if n < 999.5 * size else f"{n / size:,.0f} {unit}"
     return f"{n:.0f} B"
 
 
 def format_seconds(t: float) -> str:
+    if 999.5 <= t < 1e9:
+        return f"{t:,.0f} s"
     for unit, size in ("s", 1), ("ms", 1e-3), ("µs", 1e-6):
         if t >= size * 0.9995:
             return f"{t / size:.3g} {unit}"
@@ -71,6 +77,7 @@ class Picture:
     png: bytes
     caption: str
     width: int
+    spots: Sequence[Spot] = ()
 
     @classmethod
     def of(cls, figure: Figure, caption: str, texts: Sequence[Stamp] = ()) -> "Picture":
@@ -90,46 +97,21 @@ class Picture:
         return f"<{self.caption}>"
 
 
-@functools.cache
-def _font(size: float, weight: str, family: str) -> ImageFont.FreeTypeFont:
-    path = findfont(FontProperties(family=[family], weight=weight))  # matplotlib ships the DejaVu fonts
-    return ImageFont.truetype(path, size * _DPI / 72, layout_engine=ImageFont.Layout.BASIC)
-
-
-@functools.lru_cache(4096)
-def _stencil(
-    words: str,
-    size: float,
-    ha: str,
-    weight: str = "normal",
-    family: str = "DejaVu Sans",
-    rotation: float = 0,
-    linespacing: float = 1.2,
-) -> Image.Image:
-    """Words as a mask. Text is most of a picture's cost in matplotlib, and most of it recurs in the next picture."""
-    font = _font(size, weight, family)
-    lines = words.split("\n")
-    widths = [font.getlength(line) for line in lines]
-    pitch = font.size * linespacing
-    mask = Image.new("L", (math.ceil(max(widths)) + 2, math.ceil(pitch * (len(lines) - 1) + 1.3 * font.size)))
-    for i, (line, width) in enumerate(zip(lines, widths)):
-        start = round(1 + (max(widths) - width) * _ALIGN[ha]), round(pitch * i + font.size)
-        ImageDraw.Draw(mask).text(start, line, 255, font, "ls")
-    return mask.rotate(rotation, Image.Resampling.BICUBIC, expand=True) if rotation else mask
-
-
 class Canvas:
     """A drawing in CSS pixels, with y downwards. Shapes are painted in the order in which they are added, then text."""
 
     def __init__(self, height: float, width: float = WIDTH) -> None:
         if height > _MAX_HEIGHT:
             raise ValueError(f"this picture would be {height:,.0f} pixels high: draw fewer ranks or rows")
-        self.figure = Figure((width / 100, height / 100), dpi=_DPI, facecolor="white")
+        self.width = width
+        self.height = height
+        self.figure = Figure((width / 100, height / 100), dpi=100 * SHARPNESS, facecolor="white")
         self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
         self.axes.set_axis_off()
         self._shapes: list[tuple[Sequence[Point], str, str, bool]] = []
         self._arrows: list[tuple[Sequence[Point], str, str, bool]] = []
         self._texts: list[Stamp] = []
+        self._spots: list[Spot] = []
 
     def polygon(self, points: Sequence[Point], fill: str, edge: str = "white", hatch: bool = False) -> None:
         if len(self._shapes) == _MAX_SHAPES:
@@ -143,22 +125,70 @@ class Canvas:
     ) -> None:
         self.polygon([(x, y), (x + w, y), (x + w, y + h), (x, y + h)], fill, edge, hatch)
 
-    def text(self, x: float, y: float, words: str, size: float = 9, color: str = INK, **more: Any) -> None:
-        """`more` is ha, va, weight, family, rotation or linespacing, as in matplotlib."""
-        ha = more.pop("ha", "center")
-        va = more.pop("va", "center")
-        mask = _stencil(words[:_MAX_TEXT], size, ha, **more)
-        corner = x * _SHARPNESS - mask.width * _ALIGN[ha], y * _SHARPNESS - mask.height * _ALIGN[va]
-        self._texts.append((to_hex(color), (round(corner[0]), round(corner[1])), mask))
+    def spot(self, outline: Sequence[Point], words: str) -> None:
+        """Later spots lie over earlier ones."""
+        if len(self._spots) < _MAX_SPOTS:
+            fractions = [(x / self.width, y / self.height) for x, y in outline]
+            self._spots.append(Spot(fractions, words[:MAX_TEXT]))
+
+    def spot_box(self, x: float, y: float, w: float, h: float, words: str) -> None:
+        self.spot([(x, y), (x + w, y), (x + w, y + h), (x, y + h)], words)
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        words: str,
+        size: float = 9,
+        color: str = INK,
+        *,
+        room: float | None = None,
+        keep_end: bool = False,
+        ha: str = "center",
+        va: str = "center",
+        weight: str = "normal",
+        family: str = "DejaVu Sans",
+        rotation: float = 0,
+        linespacing: float = 1.2,
+    ) -> None:
+        """Words that are longer than `room`, by default all that the picture has, shrink, and are then shortened.
+
+        If they are shortened, or have characters that the font lacks, a spot has them as they were given.
+        """
+        if not words:
+            return
+        words = words[-MAX_TEXT:] if keep_end else words[:MAX_TEXT]
+        if room is None:
+            to_left = x - _MARGIN
+            to_right = self.width - x - _MARGIN
+            room = {"left": to_right, "right": to_left, "center": 2 * min(to_left, to_right)}[ha]
+        font = Font(size, weight, family)
+        shown = words
+        mask = stencil(shown, font, ha, rotation, linespacing)
+        if (mask.height if rotation else mask.width) - 3 > room * SHARPNESS:
+            font = font.shrunk(words, room)
+            shown = "\n".join(font.shorten(font.spell(line), room, keep_end) for line in words.split("\n"))
+            mask = stencil(shown, font, ha, rotation, linespacing)
+        left = x - mask.width / SHARPNESS * ALIGN[ha]
+        top = y - mask.height / SHARPNESS * ALIGN[va]
+        self._texts.append((to_hex(color), (round(left * SHARPNESS), round(top * SHARPNESS)), mask))
+        if font.spell(shown) != words:
+            self.spot_box(left, top, mask.width / SHARPNESS, mask.height / SHARPNESS, words)
 
     def title(self, words: str, detail: str = "") -> None:
+        """A long detail takes two lines."""
         self.text(16, 20, words, 11, ha="left", weight="bold")
-        self.text(16, 41, detail, 9, MUTED, ha="left")
+        room = self.width - 16 - _MARGIN
+        if Font(8).width(detail[:MAX_TEXT]) <= room:
+            self.text(16, 41, detail, 9, MUTED, ha="left")
+        else:
+            self.text(16, 43, "\n".join(Font(8).wrap(detail, room, 2)), 8, MUTED, ha="left", linespacing=1.1)
 
     def chip(self, x: float, y: float, rank: int, size: float = 18) -> None:
         """A rank's number on its colour, centred on (x, y)."""
         self.box(x - size / 2, y - size / 2, size, size, rank_color(rank))
-        self.text(x, y + 0.5, str(rank), size * 0.45, ink_on(rank_color(rank)), weight="bold")
+        points = size * (0.45 if rank < 10 else 0.42)
+        self.text(x, y + 0.5, str(rank), points, ink_on(rank_color(rank)), weight="bold")
 
     def arrow(self, start: Point, end: Point, color: str = MUTED, width: float = 1.3) -> None:
         """A polygon, because matplotlib's own arrows take milliseconds each. It lies over all other shapes."""
@@ -179,4 +209,4 @@ class Canvas:
             shapes = PolyCollection(points, facecolors=fills, edgecolors=edges, linewidths=0.7)
             shapes.set_hatch("///" if hatch else "")
             self.axes.add_collection(shapes, autolim=False)
-        return Picture.of(self.figure, caption, self._texts)
+        return replace(Picture.of(self.figure, caption, self._texts), spots=self._spots)

@@ -1,5 +1,6 @@
 """T5's pipeline stages, and its three masks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,15 @@ import ipywidgets as w
 
 from ..models.t5_masks import T5Masks, future
 from ..models.t5_pipeline import place_t5_layers
+from .blocks import MAX_RANKS
 from .explorer import Explorer
+from .number_control import Number
+from .pointing import PointableExplorer
 from .style import BLANK, INK, LINE, MUTED, WIDTH, Canvas, Picture, ink_on, rank_color, tint
 
 _HIDDEN, _MEMORY = INK, "#8C959F"  # the colours of the two tensors that travel
+_PER_LINE = 7  # stages
+_LINE = 156  # pixels
 
 
 def t5_stage_explorer(config: Any, *, stages: int = 4) -> Explorer:
@@ -18,39 +24,47 @@ def t5_stage_explorer(config: Any, *, stages: int = 4) -> Explorer:
     if getattr(config, "model_type", None) != "t5":
         raise TypeError(f"this takes a T5's config, such as model.config, not a {type(config).__name__}")
     blocks = config.num_layers, config.num_decoder_layers
-    slider = w.IntSlider(stages, 2, min(7, sum(blocks)), description="stages")
-    return Explorer(lambda stages: _draw_stages(*blocks, stages), stages=slider)
+    tied = config.scale_decoder_outputs  # checkpoints that do so are the ones whose head is the embedding
+    most = min(sum(blocks), MAX_RANKS)
+    slider = Number("stages", min(stages, sum(blocks)), range(2, 17), least=2, most=most, live=True)
+    return Explorer(lambda stages: _draw_stages(*blocks, stages, tied), stages=slider)
 
 
-def _draw_stages(encoder: int, decoder: int, stages: int) -> Picture:
+def _draw_stages(encoder: int, decoder: int, stages: int, tied: bool) -> Picture:
     sides = dict(zip(("encoder", "decoder"), place_t5_layers(encoder, decoder, stages)))
-    canvas = Canvas(262)
-    step = (WIDTH - 4) / stages
+    lines = math.ceil(stages / _PER_LINE)
+    columns = math.ceil(stages / lines)
+    canvas = Canvas(106 + _LINE * lines)
+    step = (WIDTH - (4 if lines == 1 else 20)) / columns
     caption = f"blocks in each stage: encoder {sides['encoder']}, decoder {sides['decoder']}"
     canvas.title(caption, "Gradients flow back along each arrow.")
     listed = [(side, i, counts) for side, counts in sides.items() for i in range(len(counts))]
     for rank, (side, i, counts) in enumerate(listed):
-        x = 16 + rank * step
+        x = 16 + rank % columns * step
+        top = 66 + rank // columns * _LINE
         width = step - 28
         color = rank_color(rank)
         last = i == len(counts) - 1
-        canvas.box(x, 66, width, 140, tint(color, 0.85), color)
-        canvas.box(x, 66, width, 24, color, color)
-        canvas.text(x + width / 2, 78, f"{rank}: {side}", 8.5, ink_on(color), weight="bold")
+        canvas.box(x, top, width, 140, tint(color, 0.85), color)
+        canvas.box(x, top, width, 24, color, color)
+        canvas.text(
+            x + width / 2, top + 12, f"{rank}: {side}", 8.5, ink_on(color), weight="bold", room=width - 4
+        )
         start = sum(counts[:i])
         stop = sum(counts[: i + 1]) - 1
         parts = ["embedding*"] * (i == 0) + [f"blocks {start}-{stop}" if stop > start else f"block {start}"]
         parts += ["bias table" + "*" * (len(counts) > 1)] + ["final norm"] * last
-        parts += ["head"] * (rank == stages - 1)
-        canvas.text(x + width / 2, 146, "\n".join(parts), 8.5, linespacing=1.6)
-        flows = [(120, _HIDDEN)] * (not last) + [(170, _MEMORY)] * (side == "decoder" or last)
+        parts += ["head*" if tied else "head"] * (rank == stages - 1)
+        canvas.text(x + width / 2, top + 80, "\n".join(parts), 8.5, linespacing=1.6, room=width - 4)
+        flows = [(top + 54, _HIDDEN)] * (not last) + [(top + 104, _MEMORY)] * (side == "decoder" or last)
         for y, ink in flows if rank < stages - 1 else ():
             canvas.arrow((x + width + 2, y), (x + step - 2, y), ink, width=2)
+    y = 80 + _LINE * lines
     for x, ink, words in (16, _HIDDEN, "hidden states"), (180, _MEMORY, "the encoder's output"):
-        canvas.arrow((x, 236), (x + 34, 236), ink, width=2)
-        canvas.text(x + 42, 236, words, ha="left")
+        canvas.arrow((x, y), (x + 34, y), ink, width=2)
+        canvas.text(x + 42, y, words, ha="left")
     canvas.text(
-        390, 236, "* has copies in other stages, and their gradients are summed", color=MUTED, ha="left"
+        390, y, "* has copies in other stages, and their gradients are summed", color=MUTED, ha="left"
     )
     return canvas.picture(caption)
 
@@ -78,18 +92,19 @@ def mask_explorer(
     def draw(row: int) -> Picture:
         canvas = Canvas(356)
         size = 190 / max(lengths)
+        points = min(7.5, 0.68 * size)
         counts = []
         for left, (name, (mask, queries, keys)) in zip((76, 346, 616), panels.items()):
             hidden = mask[row, 0].expand(len(queries[row]), -1).tolist()
             canvas.text(left, 74, name, ha="left", weight="bold")
             for q, line in enumerate(hidden):
-                canvas.text(left - 4, 88 + (q + 0.5) * size, queries[row][q][:10], 7.5, ha="right")
+                canvas.text(left - 4, 88 + (q + 0.5) * size, queries[row][q], points, ha="right", room=70)
                 for k, dark in enumerate(line):
                     canvas.box(left + k * size, 88 + q * size, size, size, MUTED if dark else BLANK, LINE)
             for k, token in enumerate(keys[row]):
                 x = left + (k + 0.5) * size
                 y = 94 + len(hidden) * size
-                canvas.text(x, y, token[:10], 7.5, va="top", rotation=90)
+                canvas.text(x, y, token, points, va="top", rotation=90, room=68)
             counts.append(f"{name} hides {sum(map(sum, hidden))}")
         caption = f"masks of row {row}: {', '.join(counts)}"
         canvas.title(
@@ -98,4 +113,4 @@ def mask_explorer(
         return canvas.picture(caption)
 
     most_padded = int(cross.flatten(1).sum(1).argmax())
-    return Explorer(draw, row=w.IntSlider(most_padded, 0, rows - 1, description="row of the batch"))
+    return PointableExplorer(draw, row=w.IntSlider(most_padded, 0, rows - 1, description="row of the batch"))

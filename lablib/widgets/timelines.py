@@ -1,25 +1,27 @@
-"""A trace as a timeline: one lane per rank, one bar per message."""
+"""A trace as a timeline: a lane for each rank, a bar for each call, and an arrow from each send to its recv."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import ipywidgets as w
 from matplotlib.ticker import MaxNLocator
 
 from ..comm import Trace
 from ..transport.world import name_ranks
+from .blocks import MAX_RANKS
+from .calls import Place, match_calls
 from .explorer import Explorer
-from .layouts import MAX_RANKS
-from .style import INK, LINE, MUTED, WIDTH, Canvas, Picture, format_bytes, format_seconds, rank_color, tint
+from .lanes import LEFT, RIGHT, Lane, Window, describe
+from .lettering import Font
+from .pointing import PointableExplorer
+from .style import INK, LINE, MUTED, Canvas, Picture, Point, format_bytes
 
 _MARKS = {
-    "all_reduce": "o", "all_gather": "s", "reduce_scatter": "D", "all_to_all": "X", "send": "^", "recv": "v",
+    "all_reduce": "o", "all_gather": "s", "reduce_scatter": "D", "all_to_all": "X",
     "broadcast": "*", "barrier": "P", "reduce": "h", "gather": "<", "scatter": ">",
 }  # fmt: skip
-_LEFT = 72
-_RIGHT = WIDTH - 24
-_TOP = 84
+_MAX_ARROWS = 300
+Calls = Mapping[Place, Sequence[Place]]
 
 
 def _checked(traces: Trace | Sequence[Trace]) -> list[Trace]:
@@ -31,85 +33,129 @@ def _checked(traces: Trace | Sequence[Trace]) -> list[Trace]:
     return traces
 
 
-def draw_timeline(traces: Trace | Sequence[Trace], calls: tuple[int, int] | None = None) -> Picture:
-    """`calls` zooms in on the first to the last of these calls, counted from 1 on each rank."""
+def _busiest(traces: list[Trace]) -> int:
+    return max(range(len(traces)), key=lambda lane: len(traces[lane].events))
+
+
+def draw_timeline(traces: Trace | Sequence[Trace]) -> Picture:
     traces = _checked(traces)
+    lead = _busiest(traces)
+    return _draw(traces, match_calls(traces), lead, range(len(traces[lead].events)))
+
+
+def _draw(traces: list[Trace], calls: Calls, lead: int, numbers: range) -> Picture:
+    """Zoomed in on these calls of the lane `lead`, and on the other ranks' parts in them."""
+    events = traces[lead].events[numbers.start : numbers.stop]
     origin = min(t.start for t in traces)
-    most = max(len(t.events) for t in traces)
     start = origin
     end = max(t.end for t in traces)
-    first, last = calls or (1, most)
-    chosen = [event for t in traces for event in t.events[first - 1 : last]]
-    if chosen and (first, last) != (1, most):
-        start = min(e.start for e in chosen)
-        end = max(e.end for e in chosen)
-        start, end = start - (end - start) * 0.03, end + (end - start) * 0.03
-    end = max(end, start + 1e-5)
+    shown = set(calls)
+    if len(events) < len(traces[lead].events):
+        chosen = {place for number in numbers for place in calls[Place(lead, number)]}
+        start = min(traces[lane].events[number].start for lane, number in chosen)
+        end = max(traces[lane].events[number].end for lane, number in chosen)
+        margin = max((end - start) * 0.03, 1e-6)
+        start -= margin
+        end += margin
+        if len(events) == 1:
+            shown = chosen
+    window = Window(start, max(end, start + 1e-5))
 
-    def x(time: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * (min(max(time, start), end) - start) / (end - start)
-
-    lane = 40 if len(traces) <= 8 else 24
-    bottom = _TOP + lane * len(traces)
-    canvas = Canvas(bottom + 48)
-    marks: dict[str, list[tuple[float, float]]] = {}
-    for i, trace in enumerate(traces):
-        y = _TOP + lane * i + 11
-        color = rank_color(trace.rank)
-        canvas.text(_LEFT - 8, y + (lane - 16) / 2, f"rank {trace.rank}", ha="right")
-        canvas.box(x(trace.start), y, x(trace.end) - x(trace.start), lane - 16, tint(color, 0.85), "none")
-        visible = [e for e in trace.events if e.end >= start and e.start <= end]
-        # One bar per pixel and kind is all that can be seen, however long the trace.
-        bars = dict.fromkeys((e.op, round(x(e.start) * 2), round(x(e.end) * 2)) for e in visible)
-        for op, left, right in bars:
-            width = max((right - left) / 2, 0.7)
-            canvas.box(left / 2, y, width, lane - 16, color, "white" if width > 4 else "none")
-            marks.setdefault(op, []).append((left / 2 + width / 2, y - 5))
-    for i, (op, points) in enumerate(sorted(marks.items())):
-        style: Any = {
-            "marker": _MARKS[op],
-            "color": INK,
-            "mfc": INK if op == "all_reduce" else "white",
-            "mew": 0.7,
-        }
-        canvas.axes.plot(*zip(*points), ls="", ms=4 if len(points) < 100 * len(traces) else 2.5, **style)
-        step = min(115, 740 / len(marks))
-        canvas.axes.plot(_LEFT + 4 + step * i, 68, ms=5, **style)
-        canvas.text(_LEFT + 14 + step * i, 68, op, 9 if step > 100 else 7, ha="left")
-
-    canvas.box(_LEFT, bottom + 2, _RIGHT - _LEFT, 1, LINE, "none")
-    for tick in MaxNLocator(8).tick_values((start - origin) * 1e3, (end - origin) * 1e3):
-        if start <= origin + tick / 1e3 <= end:
-            canvas.box(x(origin + tick / 1e3), bottom + 2, 1, 5, LINE, "none")
-            canvas.text(x(origin + tick / 1e3), bottom + 16, f"{tick:g}", 8)
-    canvas.text(
-        (_LEFT + _RIGHT) / 2, bottom + 35, "milliseconds since the trace began (measured)", color=MUTED
-    )
-
-    lead = max(traces, key=lambda t: len(t.events))
-    events = lead.events[first - 1 : last]
     counts = ", ".join(f"{n} {op}" for op, n in Counter(e.op for e in events).items()) or "no calls"
-    headline = f"rank {lead.rank}: {counts}, {format_bytes(sum(e.nbytes for e in events))} in all"
-    detail = "solid: inside a call, waiting for peers included; pale: computing"
-    if len(events) == 1:
-        e = events[0]
-        origin_of_call = e.label or e.site
-        detail = f"{e.payload} over {name_ranks(e.group)} took {format_seconds(e.seconds)}; {origin_of_call}"
-        detail = detail[:115]
-    canvas.title(headline, detail)
+    headline = f"rank {traces[lead].rank}: {counts}, {format_bytes(sum(e.nbytes for e in events))} in all"
+    key = "solid: inside a call, waiting for peers included; pale: computing"
+    details = Font().wrap(describe(events[0]), RIGHT - 16) if len(events) == 1 else []
+    legend_y = 64 + 16 * len(details)
+    lanes: list[Lane] = []
+    for trace in traces:
+        lanes.append(Lane(trace, window, lanes[-1].bottom if lanes else legend_y + 16, len(traces) <= 8))
+    canvas = Canvas(lanes[-1].bottom + 44)
+
+    marks: dict[str, list[Point]] = {}
+    for i, lane in enumerate(lanes):
+        solid = {number for number in lane.bars if Place(i, number) in shown}
+        for op, points in lane.paint(canvas, solid).items():
+            marks.setdefault(op, []).extend(points)
+    if any(Place(i, number) not in shown for i, lane in enumerate(lanes) for number in lane.bars):
+        key += "; white: in another call"
+    arrows = _arrows(lanes, [calls[place] for place in sorted(shown)])
+    if len(arrows) > _MAX_ARROWS:
+        key += "; zoom in to see each message's arrow"
+    elif arrows:
+        key += "; arrow: from a send to its recv"
+        for tail, tip in arrows:
+            canvas.arrow(tail, tip, INK, width=0.8)
+
+    canvas.title(headline)
+    for i, line in enumerate([*details, key]):
+        canvas.text(16, 41 + 16 * i, line, color=INK if i < len(details) else MUTED, ha="left")
+    _paint_marks(canvas, marks, legend_y)
+    _paint_axis(canvas, window, origin, lanes[-1].bottom)
     return canvas.picture(f"timeline of {name_ranks(t.rank for t in traces)}; {headline}")
 
 
+def _arrows(lanes: list[Lane], calls: list[Sequence[Place]]) -> list[tuple[Point, Point]]:
+    """From where each send begins to where its recv ends, if both are in sight."""
+    arrows = []
+    for call in (call for call in calls if len(call) == 2):
+        sender, receiver = call
+        send, recv = (lanes[lane].trace.events[number] for lane, number in call)
+        window = lanes[0].window
+        in_sight = window.meets(send.start, send.start) and window.meets(recv.end, recv.end)
+        if (send.op, recv.op) == ("send", "recv") and in_sight:
+            tail = lanes[sender.lane].point(sender.number, send.start)
+            tip = lanes[receiver.lane].point(receiver.number, recv.end)
+            arrows.append((tail, tip))
+    return list(dict.fromkeys(arrows))
+
+
+def _paint_marks(canvas: Canvas, marks: dict[str, list[Point]], legend_y: float) -> None:
+    font = Font(9 if len(marks) < 7 else 7.5)
+    x = LEFT + 4.0
+    for op, points in sorted(marks.items()):
+        xs, ys = zip((x, legend_y), *points)
+        fill = INK if op == "all_reduce" else "white"
+        canvas.axes.plot(xs, ys, ls="", ms=4, marker=_MARKS[op], color=INK, mfc=fill, mew=0.7)
+        canvas.text(x + 8, legend_y, op, font.size, ha="left")
+        x += font.width(op) + 24
+
+
+def _paint_axis(canvas: Canvas, window: Window, origin: float, y: float) -> None:
+    canvas.box(LEFT, y, RIGHT - LEFT, 1, LINE, "none")
+    for tick in MaxNLocator(8).tick_values((window.start - origin) * 1e3, (window.end - origin) * 1e3):
+        time = origin + tick / 1e3
+        if window.meets(time, time):
+            canvas.box(window.x(time), y, 1, 5, LINE, "none")
+            canvas.text(window.x(time), y + 14, f"{tick:,.4f}".rstrip("0").rstrip("."), 8)
+    canvas.text((LEFT + RIGHT) / 2, y + 33, "milliseconds since the trace began (measured)", color=MUTED)
+
+
 def timeline(traces: Trace | Sequence[Trace], *, calls: tuple[int, int] | None = None) -> Explorer:
-    """Every rank's messages against time, with a slider that zooms in as far as a single call."""
+    """Every rank's messages against time, with a slider that zooms in as far as a single call.
+
+    `calls` is the first and last to show, counted from 1 on the rank that makes the most.
+    """
     traces = _checked(traces)
-    most = max(1, *(len(t.events) for t in traces))
+    matched = match_calls(traces)
+    busiest = _busiest(traces)
+    most = max(1, len(traces[busiest].events))
     slider = w.IntRangeSlider(
         value=calls or (1, most),
         min=1,
         max=most,
         description="calls",
         continuous_update=False,
-        layout={"width": "640px"},
+        layout={"width": "560px"},
     )
-    return Explorer(lambda calls: draw_timeline(traces, calls), calls=slider)
+    ranks = [(str(trace.rank), lane) for lane, trace in enumerate(traces)]
+    whose = w.Dropdown(options=ranks, value=busiest, description="of rank", layout={"width": "130px"})
+
+    def draw(calls: tuple[int, int], lane: int) -> Picture:
+        count = len(traces[lane].events)
+        if slider.max != max(1, count):  # another rank was chosen
+            slider.max = max(1, count)
+            slider.value = 1, slider.max
+        first, last = slider.value
+        return _draw(traces, matched, lane, range(first - 1, min(last, count)))
+
+    return PointableExplorer(draw, calls=slider, lane=whose)

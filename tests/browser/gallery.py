@@ -67,7 +67,7 @@ def traces():
     return [Trace(rank, 0, 0.012, events(rank)) for rank in range(4)]
 
 
-@visit(("calls", (3, 12), "10 all_reduce"), ("calls", (3, 3), "1 all_reduce, 8 B"))
+@visit(("calls", (3, 12), "10 all_reduce"), ("calls", (3, 3), "1 all_reduce, 8 B"), ("lane", 2, "rank 2: 1"))
 def timeline():
     return widgets.timeline(traces())
 
@@ -82,12 +82,14 @@ def reshard_player():
     ("alpha", 1000, "takes 2.1 ms"),
     ("beta", 1000, "takes 3 ms"),
     ("size", 10, "10 MB on 2 ranks: all_reduce takes 12 ms"),
+    ("size", "1.5 GB", "1.5 GB on 2 ranks"),
+    ("ranks", 96, "on 96 ranks"),
 )
 def cost_explorer():
     return widgets.cost_explorer()
 
 
-@visit(*[("budget", Option(i), "a rank, modelled") for i in (0, 2, 6, -1)])
+@visit(*[("budget", Option(i), "a rank, modelled") for i in (0, 2, -1)])
 def solution_explorer():
     with torch.device("meta"):  # the problem of notebook 1.5
         block, batch = Block(2048, 16, "split"), torch.empty(8, 2048, 2048, requires_grad=True)

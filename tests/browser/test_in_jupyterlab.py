@@ -5,8 +5,8 @@ Set LABLIB_SCREENSHOTS to a folder to keep a screenshot of each view in both the
 """
 
 import io
-import math
 import os
+import re
 from pathlib import Path
 
 import ipywidgets as w
@@ -16,6 +16,7 @@ from gallery import NOT_VIEWS, STILLS, UNPREDICTABLE, VISITS, move
 from PIL import Image
 
 from lablib import widgets
+from lablib.widgets.number_control import Number
 
 SOURCES = {name: f"VISITS[{name!r}].make()" for name in VISITS} | {
     name: f"STILLS[{name!r}]()" for name in STILLS
@@ -71,15 +72,16 @@ def operate(element, twin, before):
         element.locator("input").set_checked(twin.value)
     elif isinstance(twin, w.ToggleButtons | w.RadioButtons):
         element.locator("button, input").nth(twin.index).click()
-    elif isinstance(twin, w.SelectionSlider):
+    elif isinstance(twin, Number) and twin.value in twin.options:
         drag(element, 0, twin.index / (len(twin.options) - 1))
+    elif isinstance(twin, Number):
+        operate(element, twin._box, None)
     elif isinstance(twin, w.IntRangeSlider):
         for handle in (0, 1):
             if twin.value[handle] != before[handle]:
                 drag(element, handle, (twin.value[handle] - twin.min) / (twin.max - twin.min))
     else:
-        value = math.log10(twin.value) if isinstance(twin, w.FloatLogSlider) else twin.value
-        drag(element, 0, (value - twin.min) / (twin.max - twin.min))
+        drag(element, 0, (twin.value - twin.min) / (twin.max - twin.min))
 
 
 def drag(slider, handle, fraction):
@@ -132,6 +134,21 @@ def test_the_prompt_box_samples_and_shows_typing_as_text(page):
         output.locator(f"img:not([src='{before}'])").wait_for()
         seen.add(answer.inner_text())
     assert len(seen) > 1 and not answer.locator("i").count()
+    before = output.locator("img").get_attribute("src")
+    prompt.locator("input").press("Enter")  # the same prompt, and another sample
+    output.locator(f"img:not([src='{before}'])").wait_for()
+
+
+def test_pointing_at_a_block_tells_about_it(page):
+    output = output_of(page, "layout_explorer")
+    image = output.locator("img").bounding_box()
+    assert output.locator(".lablib-spot").first.bounding_box() == pytest.approx(image, abs=1)
+    page.mouse.move(image["x"] + image["width"] * 0.17, image["y"] + image["width"] * 0.3)
+    assert re.match(
+        r"(?s)ranks? \d.*rows \d+:\d+.* bytes", output.locator(".lablib-tip:visible").inner_text()
+    )
+    if folder := os.environ.get("LABLIB_SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / "pointing.png")
 
 
 def test_bad_typing_is_explained_as_text(page):

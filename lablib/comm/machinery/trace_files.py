@@ -14,10 +14,10 @@ from typing import Any
 from ...transport import tap, world
 from ...transport.torch_internals import eager
 from ..mesh import Axis, Mesh
-from ..tracing import Event, Trace
+from ..tracing import Event, Region, Trace
 from .gathers import all_gather_json
 
-VERSION = 2  # version 1 had no labels
+VERSION = 2  # version 1 had no labels and no regions
 
 
 @eager
@@ -97,7 +97,7 @@ def _clock_shift(everyone: Axis) -> float:
 
 
 def _slices(record: Trace, origin: float) -> list[dict[str, Any]]:
-    """A rank is a process. Its first row spans the trace, and calls that overlap in time get rows of their own."""
+    """A rank is a process. Its first row has the trace and its regions. Calls that overlap get rows of their own."""
 
     pid = record.rank + 1
 
@@ -110,6 +110,8 @@ def _slices(record: Trace, origin: float) -> list[dict[str, Any]]:
 
     title = {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {record.rank}"}}
     slices = [title, bar("trace", 0, record.start, record.end, rank=record.rank)]
+    for region in record.regions:
+        slices.append(bar(region.name, 0, region.start, region.end) | {"cat": "region"})
     busy_until = {0: math.inf}
     for event in record.events:
         row = next((row for row, end in busy_until.items() if end <= event.start), len(busy_until))
@@ -127,7 +129,9 @@ def _traces(slices: list[dict[str, Any]], origin: float) -> list[Trace]:
         start = origin + bar["ts"] / 1e6
         args = bar["args"]
         end = start + bar["dur"] / 1e6
-        if bar["name"] == "trace":
+        if bar.get("cat") == "region":
+            traces[bar["pid"]].regions.append(Region(bar["name"], start, end))
+        elif bar["name"] == "trace":
             traces[bar["pid"]] = Trace(args["rank"], start, end)
         else:
             args["group"] = tuple(args["group"])
