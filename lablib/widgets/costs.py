@@ -49,7 +49,7 @@ class _LogPlot:
 
     def y(self, seconds: Any) -> Any:
         low, high = self.seconds
-        return self.top + self.height * (high - np.log10(np.maximum(seconds, 10**low))) / (high - low)
+        return self.top + self.height * (high - np.log10(seconds)) / (high - low)
 
     def plot(self, sizes: Any, seconds: Any, style: str, color: str = INK, **more: Any) -> None:
         self.canvas.axes.plot(
@@ -81,8 +81,9 @@ def draw_costs(alpha: float, beta: float, nbytes: float, ranks: int) -> Picture:
     canvas.box(plot.left, plot.top, shaded, plot.height, "#59636E14", "none")
     canvas.box(plot.x(nbytes), plot.top, 1, plot.height, MUTED, "none")
     for i, (op, dash) in enumerate(_DASHES.items()):
-        plot.plot(sizes, curves[op], dash)
-        plot.plot([nbytes], [time(op, nbytes)], "o")
+        if alpha or beta:  # a logarithmic axis has no 0
+            plot.plot(sizes, curves[op], dash)
+            plot.plot([nbytes], [time(op, nbytes)], "o")
         canvas.axes.plot([600, 630], [110 + 62 * i] * 2, dash, color=INK, lw=1.4)
         canvas.text(
             638, 110 + 62 * i, "all_gather,\nreduce_scatter" if op == "all_gather" else op, ha="left", room=96

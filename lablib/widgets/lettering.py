@@ -47,14 +47,14 @@ class Font(NamedTuple):
         step = -1 if keep_end else 1
         words = words[::step]
         kept = self._longest_start(words, room - self.width("…"))
-        whole_words = re.match(r"(.*\w)\W", words[: len(kept) + 1], re.DOTALL)
+        whole_words = re.match(r"(.*\w)[^\w+]", words[: len(kept) + 1], re.DOTALL)
         if whole_words and len(whole_words[1]) > len(kept) / 2:
             kept = whole_words[1]
         return (kept + "…")[::step]
 
     def wrap(self, words: str, room: float, most: int = 3) -> list[str]:
         """Up to `most` lines, broken at spaces."""
-        lines = []
+        lines: list[str] = []
         rest = words[:MAX_TEXT]
         while self.width(rest) > room and len(lines) < most - 1:
             start = self._longest_start(rest, room)

@@ -27,7 +27,7 @@ def _shared(layout: Layout, rank: int, after: Layout, receiver: int) -> list[Blo
 
 def _terms(ranks: list[int], room: float) -> str:
     terms = "+".join(map(str, ranks))
-    return terms if len(ranks) < 3 or Font(7).width(terms) < room - 4 else f"{ranks[0]}+…+{ranks[-1]}"
+    return terms if len(ranks) < 3 or Font(7).width(terms) < room - 4 else f"{ranks[0]}…{ranks[-1]}"
 
 
 def draw_step(plan: ReshardPlan, number: int) -> Picture:
@@ -59,6 +59,7 @@ def draw_step(plan: ReshardPlan, number: int) -> Picture:
 
     width = min((WIDTH - 90) / mesh.size, 170)
     left = 80 + (WIDTH - 90 - width * mesh.size) / 2
+    fan = min(5, width / 2 / mesh.size)  # pixels between arrowheads, which must stay over their rank
     tops, bottoms = (
         [TensorBox(before.shape, left + r * width + 6, y, width - 12, 90) for r in range(mesh.size)]
         for y in (86, 262)
@@ -84,7 +85,9 @@ def draw_step(plan: ReshardPlan, number: int) -> Picture:
         for peer in (peer for peer, blocks in sources.items() if blocks and peer != rank):
             start = left + (peer + 0.5) * width
             canvas.arrow(
-                (start + (rank - peer) * 2, 182), (middle + (peer - rank) * 5, 256), rank_color(peer)
+                (start + (rank - peer) * fan * 0.4, 182),
+                (middle + (peer - rank) * fan, 256),
+                rank_color(peer),
             )
         if summed:
             canvas.text(middle, 362, _terms(list(sources), width), 8, MUTED, room=width - 4)

@@ -53,7 +53,7 @@ def draw_schedule(schedule: Schedule, measured: Sequence[Sequence[Span]] | None 
     height = 44 + ranks * _LANE
     canvas = Canvas(62 + height * (2 if measured else 1))
     count = f"{schedule.microbatches} microbatch" + "es" * (schedule.microbatches > 1)
-    caption = f"{stages} stages, {count}: bubble {ideal.bubble:.0%}, modelled"
+    caption = f"{stages} stage{'s' * (stages > 1)}, {count}: bubble {ideal.bubble:.0%}, modelled"
     extras = "; darkest: weights' gradients" * any(a.kind == "W" for a in schedule.rows[0])
     if stages > ranks:
         extras += "; underlined: a rank's second stage" + ", its fourth and so on" * (stages > 3 * ranks)

@@ -62,12 +62,12 @@ def format_bytes(n: float) -> str:
 
 
 def format_seconds(t: float) -> str:
-    if 999.5 <= t < 1e9:
+    if 999.5 <= t < 1e5:
         return f"{t:,.0f} s"
-    for unit, size in ("s", 1), ("ms", 1e-3), ("µs", 1e-6):
+    for unit, size in ("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9):
         if t >= size * 0.9995:
             return f"{t / size:.3g} {unit}"
-    return f"{t * 1e9:.3g} ns" if t else "0 s"
+    return f"{t * 1e12:.3g} ps" if t else "0 s"
 
 
 @dataclass(frozen=True, repr=False)

@@ -49,7 +49,7 @@ def label(text: str) -> str:
 def spell(tokenizer: Tokenizer, token: int) -> str:
     """A token may hold only some of a character's bytes. Those are written as Python writes them: \\xe6."""
     text = tokenizer.decode([token], skip_special_tokens=False)
-    piece = tokenizer._backend.id_to_token(token)
+    piece = tokenizer._backend.id_to_token(token) or ""
     if "\ufffd" in text and all(c in _BYTE_OF for c in piece):
         text = bytes(_BYTE_OF[c] for c in piece).decode(errors="backslashreplace")
     return label(text or f"<{token}>")
@@ -62,7 +62,7 @@ def key_to(labels: Iterable[str]) -> str:
     if "\\x" in text:
         key.append("\\x: a byte of a character")
     if Font().spell(text) != text:
-        key.append("‹ ›: characters by name or number")
+        key.append("‹name›: a character that the font lacks")
     return "; ".join(key)
 
 
