@@ -93,7 +93,7 @@ def solution_explorer(
     memory_budget: float | None = None,
     **options: Any,
 ) -> Explorer:
-    """The solved graph, with a slider that stops at each plan, from the smallest to the fastest.
+    """The solved graph, with a slider whose stops are different plans, from the smallest to the fastest.
 
     The options are those of `solve`.
     """

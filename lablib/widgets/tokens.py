@@ -100,9 +100,8 @@ def sampling_explorer(
         after = np.zeros(len(logits))
         before = logits.double().softmax(0).cpu().numpy()
         after[ids] = np.exp(log_probs)
-        kept = np.zeros(
-            len(logits), dtype=bool
-        )  # a token that no filter cut may still be too rare for a float
+        # A token that no filter cut may still be too rare for a float.
+        kept = np.zeros(len(logits), dtype=bool)
         kept[ids] = True
         best = logits.topk(min(_BARS, len(logits))).indices.tolist()
         rows = [(spell(tokenizer, token), before[token], after[token], kept[token]) for token in best]
