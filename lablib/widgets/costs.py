@@ -133,11 +133,11 @@ def draw_calibration(mesh: CalibratedMesh) -> Picture:
             top = 125 + 285 * row
             sizes = [s.nbytes for s in samples]
             plot = _LogPlot(
-                canvas, (left, top, 168, 170), sizes, [min(everything) / 2, max(everything)], column == 0
+                canvas, (left, top, 156, 170), sizes, [min(everything) / 2, max(everything)], column == 0
             )
             line = np.geomspace(min(sizes), max(sizes), 30)
             plot.plot(line, [collective_time(op, n, plain[axis]) for n in line], "--", "#8C959F")
-            canvas.text(left + 84, top - 49, op + f", axis {axis}" * (mesh.ndim > 1), weight="bold")
+            canvas.text(left + 78, top - 49, op + f", axis {axis}" * (mesh.ndim > 1), weight="bold")
             for shared in sorted({s.shared_memory for s in samples}):
                 path = [s for s in samples if s.shared_memory == shared]
                 sizes = [s.nbytes for s in path]
@@ -148,6 +148,6 @@ def draw_calibration(mesh: CalibratedMesh) -> Picture:
                 plot.plot(line, [collective_time(op, n, own[axis]) for n in line], "-")
                 plot.plot(sizes, seconds, "o", mfc="white" if shared else INK)
                 numbers = f"{'○' if shared else '●'} α {format_seconds(alpha)}, β {beta * 1e12:,.0f} ps/B"
-                canvas.text(left + 84, top - 32 + 15 * shared, numbers, 8, MUTED, room=184)
+                canvas.text(left + 78, top - 32 + 15 * shared, numbers, 8, MUTED, room=184)
         canvas.text(430, top + 204, "size of the tensor that each rank passes", color=MUTED)
     return canvas.picture(caption)
