@@ -53,6 +53,7 @@ DOCUMENTED = {
     "lablib.VocabParallelEmbedding": ["embedding_dim", "num_embeddings", "own_ids"],
     "lablib.calibrate()": ["alpha", "beta", "link"],
     "lablib.comm.LINKS[]": ["alpha", "beta"],
+    "lablib.comm.Trace.regions[]": ["end", "name", "start"],
     "lablib.estimate_memory()": ["activations", "gradients", "optimizer", "weights"],
     "lablib.verify()": ["cause", "first", "passed"],
     "lablib.widgets.draw()": ["png"],
@@ -80,6 +81,8 @@ def examples(clusters):
     deployment = lablib.plan_decoding(neox, 1, batch=1, length=1)[0]
     decoder = lablib.Decoder.from_pretrained("EleutherAI/pythia-14m", kernels="torch")
     explorer = widgets.layout_explorer()
+    with lablib.trace() as record, record.region("all"):
+        pass
     return {
         "lablib.Cluster": clusters(2),
         "lablib.Decoder": decoder,
@@ -97,6 +100,7 @@ def examples(clusters):
         "lablib.VocabParallelEmbedding": lablib.VocabParallelEmbedding(2, 2, mesh["tp"]),
         "lablib.calibrate()": lablib.calibrate(mesh),
         "lablib.comm.LINKS[]": lablib.comm.LINKS["nvlink"],
+        "lablib.comm.Trace.regions[]": record.regions[0],
         "lablib.estimate_memory()": lablib.estimate_memory(neox, mesh, tokens=1),
         "lablib.verify()": findings,
         "lablib.widgets.draw()": widgets.draw(mesh),
