@@ -1,64 +1,43 @@
-"""An `Exercise` runs the learner's function on live ranks, on fresh random inputs, within a `Budget`."""
+"""An `Exercise` runs the learner's function on live ranks, on fixed and fresh inputs, within a `Budget`."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..comm import Event, Mesh, Trace, trace
-from ..runtime.cluster import cluster_of
-from ..runtime.errors import DeadlockError, RankError
-from ..sharding.cost import ring_cost
+from ..runtime.cluster import Cluster, cluster_of
 from ..sharding.layout import Layout
-from ..sharding.machinery.explain import explain, settled
-from ..sharding.steps import COLLECTIVES
-from ..transport import world
-from .task import Task
+from ..sharding.machinery.explain import Close, explain, nearly_equal, settled
+from .answers import Answer, at
+from .attempt import Outcome, Stopped, attempt
+from .budget import Budget
+from .task import FIXED_SEED, Task
+from .watching import homes_of
+
+Changes = Mapping[str, Callable[[Tensor], Tensor]]  # by the name of an input
 
 
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    """Limits on each rank, forward and backward together. Bytes are those that the ring algorithms would send."""
-
-    nbytes: float | None = None
-    calls: int | None = None
-    ops: Sequence[str] | None = None  # the only calls allowed
-    peers: int | None = None  # how many ranks it may send to
-
-    def _problem(self, traces: Sequence[Trace]) -> str | None:
-        for record in traces:
-            banned = [e.op for e in record.events if self.ops is not None and e.op not in self.ops]
-            if banned:
-                allowed = f"only {', '.join(self.ops)}" if self.ops else "no messages at all"
-                return f"rank {record.rank} calls {banned[0]}, and this exercise allows {allowed}."
-            if self.nbytes is not None and (sent := sum(map(_sent, record.events))) > self.nbytes + 0.5:
-                return f"rank {record.rank} sends {sent:,.0f} bytes, and the budget is {self.nbytes:,.0f}."
-            to = {e.peer for e in record.events if e.op == "send"}
-            if self.peers is not None and len(to) > self.peers:
-                return f"rank {record.rank} sends to {len(to)} different ranks, and may send to only {self.peers}."
-            if self.calls is not None and len(record.events) > self.calls:
-                return f"rank {record.rank} makes {len(record.events)} calls, and the budget is {self.calls}."
-        return None
-
-
-def _sent(event: Event) -> float:
-    if event.op in COLLECTIVES:
-        return ring_cost(event.op, event.nbytes, len(event.group))[1]
-    return 0 if event.op == "recv" else event.nbytes
+class _Trial(NamedTuple):
+    when: str  # what is special about it, to open a message
+    seed: int
+    scale: float
+    changes: Changes
+    close: Close = nearly_equal
 
 
 class Exercise(Task):
     """The learner writes `f(*blocks, mesh)`. It must give each rank its block of `reference(*whole_tensors)`.
 
-    inputs: a name and a layout for each argument. Floats are normal, times `scale`, in float64.
-        Integers are below `ids`.
+    inputs: a name and a layout for each argument. Floats are normal, in float64. Integers are below `ids`.
     output: the spec of the result, or its whole layout.
     gradients: also check each float input's gradient, under a random upstream gradient.
+    scale: multiplies the floats. If it is above 1, it does so in one trial, since large inputs hide small terms.
     solutions: a Python file that defines a function called `name`.
+    edge_cases: more trials, such as `{"x is negative": {"x": lambda x: -x.abs()}}`, which change the drawn inputs.
+    near_misses: from a likely cause to the reference that has that mistake.
+    forbid: dotted names of the modules, classes and functions that the answer must not call.
     """
 
     def __init__(
@@ -74,8 +53,11 @@ class Exercise(Task):
         scale: float = 1.0,
         hints: Sequence[str] = (),
         solutions: str | Path | None = None,
+        edge_cases: Mapping[str, Changes] | None = None,
+        near_misses: Mapping[str, Callable[..., Tensor]] | None = None,
+        forbid: Sequence[str] = (),
     ) -> None:
-        super().__init__(name, hints, solutions)
+        super().__init__(name, hints, solutions, forbid)
         if len({layout.mesh for layout in inputs.values()}) != 1:
             raise ValueError("an exercise needs one or more inputs, all on the same mesh")
         self.mesh = next(iter(inputs.values())).mesh
@@ -86,51 +68,122 @@ class Exercise(Task):
         self._gradients = gradients
         self._ids = ids
         self._scale = scale
+        self._edge_cases = edge_cases or {}
+        self._near_misses = near_misses or {}
+        for words, changes in self._edge_cases.items():
+            unknown = sorted(set(changes) - set(inputs))
+            if unknown:
+                raise ValueError(
+                    f"the edge case {words!r} changes {unknown}, but the inputs are {list(inputs)}"
+                )
 
-    def _problem(self, answer: Callable[..., Any]) -> str | None:
-        generator = torch.Generator()
-        generator.seed()
+    def _problem(self, answer: Answer) -> str | None:
+        over_budget = None
+        with cluster_of(self.mesh.size) as cluster:
+            for trial in self._every_trial():
+                try:
+                    problem, outcomes = self._try(cluster, answer, trial)
+                except Stopped as error:
+                    return f"{trial.when}{error}"
+                if problem:
+                    return f"{trial.when}{problem}"
+                spent = self._budget._problem([outcome.trace for outcome in outcomes])
+                if spent and not over_budget:
+                    over_budget = f"the answer is right, but {trial.when}{spent}"
+        return over_budget
+
+    def _every_trial(self) -> Iterator[_Trial]:
+        """All but the last are the same at every check, so that it is never luck that catches a mistake."""
+        usual = min(self._scale, 1.0)
+        yield _Trial("", FIXED_SEED, usual, {})
+        if self._scale > usual:
+            yield _Trial("when the inputs are large, ", FIXED_SEED, self._scale, {})
+        for words, changes in self._edge_cases.items():
+            yield _Trial(f"when {words}, ", FIXED_SEED, usual, changes)
+        yield _Trial("", self._fresh_seed(), usual, {}, _roughly_equal)
+
+    def _try(self, cluster: Cluster, answer: Answer, trial: _Trial) -> tuple[str | None, list[Outcome]]:
+        generator = torch.Generator().manual_seed(trial.seed)
 
         def draw(shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
             if dtype.is_floating_point:
-                return torch.randn(shape, generator=generator, dtype=torch.float64) * self._scale
+                return torch.randn(shape, generator=generator, dtype=torch.float64) * trial.scale
             return torch.randint(self._ids, tuple(shape), generator=generator, dtype=dtype)
 
-        layouts = list(self._inputs.values())
-        wholes = [
-            draw(x.shape, x.dtype).requires_grad_(self._gradients and x.dtype.is_floating_point)
-            for x in layouts
-        ]
+        wholes = []
+        blocks = []
+        for name, layout in self._inputs.items():
+            whole = draw(layout.shape, layout.dtype)
+            if name in trial.changes:
+                whole = trial.changes[name](whole).to(whole.dtype, copy=True)
+            blocks.append(_deal(whole, layout, draw))
+            wholes.append(whole.clone().requires_grad_(self._gradients and whole.is_floating_point()))
         expected = self._reference(*wholes)
         output = self._output
         if not isinstance(output, Layout):
             output = Layout(self.mesh, output, expected.shape)
-        upstream = draw(expected.shape)
-        blocks = [_deal(whole.detach(), layout, draw) for whole, layout in zip(wholes, layouts)]
-        upstreams = _deal(upstream, settled(output), draw) if self._gradients else None
-        try:
-            with cluster_of(self.mesh.size) as cluster:
-                results, grads, traces = zip(*cluster.run(_attempt, answer, self.mesh, blocks, upstreams))
-        except (RankError, DeadlockError) as error:
-            if re.search(r"^NotImplementedError", str(error), re.MULTILINE):
-                raise NotImplementedError from None
-            return f"{type(error).__name__}: {error}"
-
-        problem = explain("your result", dict(enumerate(results)), expected.detach(), output)
-        if problem:
-            return problem
+        upstreams = None
         if self._gradients:
+            upstream = draw(expected.shape)
+            upstreams = _deal(upstream, settled(output), draw)
             expected.backward(upstream)
-        for name, whole, layout, theirs in zip(self._inputs, wholes, layouts, zip(*grads)):
-            if whole.grad is None:
+
+        outcomes = attempt(cluster, answer, self.mesh, blocks, upstreams, homes_of(self._forbid))
+        problem = (
+            next((outcome.borrowed for outcome in outcomes if outcome.borrowed), None)
+            or self._wrong_result(outcomes, wholes, expected.detach(), output, trial.close)
+            or self._wrong_gradient(outcomes, wholes, trial.close)
+        )
+        return problem, outcomes
+
+    def _wrong_result(
+        self, outcomes: list[Outcome], wholes: list[Tensor], expected: Tensor, output: Layout, close: Close
+    ) -> str | None:
+        results = {}
+        for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome.result, str):
+                no_return = " Is a `return` missing?" if outcome.result == "None" else ""
+                problem = f"your result on rank {rank} is not a tensor, but {outcome.result}."
+                return problem + no_return + at(outcome.returned_at)
+            results[rank] = outcome.result
+        wrong = explain("your result", results, expected, output, close)
+        if wrong is None:
+            return None
+        for cause, mistaken in self._near_misses.items():
+            if explain("", results, mistaken(*wholes).detach(), output, close) is None:
+                wrong += f" Likely cause: {cause}"
+                break
+        if "NaN" in wrong:
+            wrong += " Look for an exp of a large number, a log of 0, or a division by 0."
+        exits = dict.fromkeys(outcome.returned_at for outcome in outcomes)
+        return wrong + "".join(at(line) for line in exits)
+
+    def _wrong_gradient(self, outcomes: list[Outcome], wholes: list[Tensor], close: Close) -> str | None:
+        for index, (name, layout) in enumerate(self._inputs.items()):
+            right = wholes[index].grad
+            if right is None:
                 continue
-            if any(grad is None for grad in theirs):
-                return f"the values are right, but no gradient reaches {name}. Autograd does not see plain comm calls."
-            problem = explain(f"the gradient of {name}", dict(enumerate(theirs)), whole.grad, settled(layout))
+            gradients = {}
+            for rank, outcome in enumerate(outcomes):
+                block = settled(layout).shard(right, rank)
+                gradient = outcome.gradients[index]
+                if (
+                    gradient is None and block.any()
+                ):  # for a block that nothing used, none is as good as zeros
+                    return (
+                        f"the values are right, but no gradient reaches {name}. "
+                        "Autograd does not see plain comm calls."
+                    )
+                gradients[rank] = block if gradient is None else gradient
+            problem = explain(f"the gradient of {name}", gradients, right, settled(layout), close)
             if problem:
                 return f"the values are right, but {problem}"
-        problem = self._budget._problem(traces)
-        return problem and f"the answer is right, but {problem}"
+        return None
+
+
+def _roughly_equal(a: Tensor, b: Tensor) -> bool:
+    """For fresh inputs. The fixed ones have judged precision, and an unlucky draw must not fail a right answer."""
+    return a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3)
 
 
 def _deal(whole: Tensor, layout: Layout, draw: Callable[..., Tensor]) -> list[Tensor]:
@@ -139,22 +192,3 @@ def _deal(whole: Tensor, layout: Layout, draw: Callable[..., Tensor]) -> list[Te
     terms = [draw(whole.shape) for _ in range(owed.size - 1)]
     terms.append(whole - sum(terms))
     return [settled(layout).shard(terms[owed.index_of(rank)], rank) for rank in range(layout.mesh.size)]
-
-
-def _attempt(
-    answer: Callable[..., Any], mesh: Mesh, blocks: list[list[Tensor]], upstreams: list[Tensor] | None
-) -> Any:
-    """On each rank."""
-    rank = world.rank()
-    device = world.device()
-    leaves = [
-        each[rank].to(device).requires_grad_(bool(upstreams) and each[rank].is_floating_point())
-        for each in blocks
-    ]
-    with trace() as record:
-        result = answer(*(leaf.clone() for leaf in leaves), mesh)
-        if upstreams and isinstance(result, Tensor) and result.requires_grad:
-            # With a wrong shape, still go back: our peers may be waiting there.
-            fits = result.shape == upstreams[rank].shape
-            result.backward(upstreams[rank].to(result) if fits else torch.zeros_like(result))
-    return result.detach() if isinstance(result, Tensor) else result, [leaf.grad for leaf in leaves], record

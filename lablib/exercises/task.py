@@ -1,15 +1,17 @@
-"""What every exercise offers: a verdict, hints and a solution. A `Puzzle` is the kind that needs no ranks."""
+"""What every exercise offers: a verdict, hints and a solution."""
 
 import ast
-import dis
 import os
-import random
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import progress
+from .answers import Answer, describe, holds_only_stubs, is_blank
+
+FIXED_SEED = 0  # of the trials that are the same at every check
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,32 +29,45 @@ class Verdict:
 
 
 class Task:
-    def __init__(self, name: str, hints: Sequence[str], solutions: str | Path | None) -> None:
+    def __init__(
+        self, name: str, hints: Sequence[str], solutions: str | Path | None, forbid: Sequence[str] = ()
+    ) -> None:
         self.name = name
         self._hints = hints
         self._solutions = solutions
+        self._forbid = [forbid] if isinstance(forbid, str) else list(forbid)
         self._hints_given = 0
 
-    def _problem(self, answer: Callable[..., Any]) -> str | None:
+    def _problem(self, answer: Answer) -> str | None:
         raise NotImplementedError
 
-    def check(self, answer: Callable[..., Any], *, strict: bool | None = None) -> Verdict:
+    def _fresh_seed(self) -> int:
+        """For the trials that nobody can learn by heart. No seed that a notebook has set reaches it."""
+        return secrets.randbits(63)
+
+    def _verdict(self, answer: Answer) -> Verdict:
+        blank = Verdict(False, f"○ {self.name}: not attempted yet. Fill it in, then run this cell again.")
+        if is_blank(answer):
+            return blank
+        try:
+            problem = self._problem(answer)
+        except NotImplementedError as error:
+            if holds_only_stubs(answer):
+                return blank
+            problem = f"your function {describe(error, answer)}"
+        if problem:
+            return Verdict(
+                False, f"✗ {self.name}: {problem}\n  Stuck? Ask for .hint(), and then .solution()."
+            )
+        return Verdict(True, f"✓ {self.name}: correct.")
+
+    def check(self, answer: Answer, *, strict: bool | None = None) -> Verdict:
         """Test `answer`. With `strict`, or LABLIB_STRICT=1 in the environment, anything but a pass raises."""
         if not callable(answer):
             raise TypeError(
                 f"pass the function itself, as in check({self.name}), not the result of calling it"
             )
-        try:
-            if _is_empty(answer):
-                raise NotImplementedError
-            problem = self._problem(answer)
-        except NotImplementedError:
-            verdict = Verdict(
-                False, f"○ {self.name}: not attempted yet. Fill it in, then run this cell again."
-            )
-        else:
-            wrong = f"✗ {self.name}: {problem}\n  Stuck? Ask for .hint(), and then .solution()."
-            verdict = Verdict(not problem, wrong if problem else f"✓ {self.name}: correct.")
+        verdict = self._verdict(answer)
         if strict is None:
             strict = os.environ.get("LABLIB_STRICT", "") not in ("", "0")
         if strict and not verdict:
@@ -82,51 +97,3 @@ class Task:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}: use .check(function), .hint() or .solution()>"
-
-
-def _is_empty(function: Any) -> bool:
-    """Is its body only `...`, `pass` or a docstring?"""
-    if not hasattr(function, "__code__"):
-        return False
-    idle = "RESUME", "NOP", "RETURN_VALUE"
-    steps = [step for step in dis.get_instructions(function) if step.opname not in idle]
-    return len(steps) == 1 and steps[0].opname.endswith("_CONST") and steps[0].argval is None
-
-
-class Puzzle(Task):
-    """The learner writes a plain function, which is tried on `trials` cases.
-
-    cases: given a `random.Random`, returns the arguments of one case.
-    judge: given the learner's result and those arguments, returns what is wrong, or None.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        cases: Callable[[random.Random], tuple[Any, ...]],
-        judge: Callable[..., str | None],
-        trials: int = 100,
-        hints: Sequence[str] = (),
-        solutions: str | Path | None = None,
-    ) -> None:
-        super().__init__(name, hints, solutions)
-        self._cases = cases
-        self._judge = judge
-        self._trials = trials
-
-    def _problem(self, answer: Callable[..., Any]) -> str | None:
-        source = random.Random()
-        for _ in range(self._trials):
-            arguments = self._cases(source)
-            call = f"{self.name}({', '.join(map(repr, arguments))})"
-            try:
-                result = answer(*arguments)
-                problem = self._judge(result, *arguments)
-                if problem:
-                    return f"{call} gives {result!r}, but {problem}"
-            except NotImplementedError:
-                raise
-            except Exception as error:
-                return f"{call} leads to {type(error).__name__}: {error}"
-        return None

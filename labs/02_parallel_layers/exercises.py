@@ -1,6 +1,7 @@
 """What lab 02's exercises check. The answers are in solutions.py."""
 
 import itertools
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,15 @@ from lablib import Layout, Mesh, Schedule
 from lablib.exercises import Budget, Exercise, Puzzle
 
 SOLUTIONS = Path(__file__).with_name("solutions.py")
-exercise, puzzle = partial(Exercise, solutions=SOLUTIONS), partial(Puzzle, solutions=SOLUTIONS)
+READY_MADE = [
+    "lablib.layers",
+    "lablib.policies",
+    "lablib.solver",
+    "lablib.sharding.lookup",
+    "torch.distributed.tensor",
+]
+exercise = partial(Exercise, solutions=SOLUTIONS, forbid=READY_MADE)
+puzzle = partial(Puzzle, solutions=SOLUTIONS)
 MESH = Mesh(4)
 FLOAT = 8  # bytes: the checker draws float64
 ALL_REDUCE = 1.5 * FLOAT  # what a ring of four sends for each element
@@ -29,6 +38,7 @@ row_linear = exercise(
     output="RR",
     reference=F.linear,
     budget=Budget(calls=1, nbytes=5 * 3 * ALL_REDUCE),
+    near_misses={"the bias is never added.": lambda x, weight, bias: F.linear(x, weight)},
     hints=[
         "F.linear(x, weight) is RR+P0. One of the patterns finishes the sum.",
         "If every rank adds the bias before the sum, it is counted four times.",
@@ -58,6 +68,12 @@ split_lookup = exercise(
     reference=F.embedding,
     ids=12,
     budget=Budget(ops=("all_reduce",), calls=1),
+    edge_cases={
+        "the ids are each rank's first and last": {
+            "ids": lambda _: torch.tensor([0, 2, 3, 5, 6, 8, 9, 11, 11])
+        },
+        "one rank holds all the ids": {"ids": lambda ids: ids % 3 + 3},
+    },
     hints=[
         "Your first id is mesh[0].index * len(table). Subtract it, and see which ids fall inside your rows.",
         "Look up any row for the others (clamp the id), multiply those results by zero, and sum over the ranks.",
@@ -72,6 +88,11 @@ split_loss = exercise(
     ids=16,
     scale=1000,
     budget=Budget(nbytes=3 * 90 * ALL_REDUCE),
+    edge_cases={
+        "every id is a target": {"target": lambda _: torch.arange(90) % 16},
+        "one rank holds all the targets": {"target": lambda target: target % 4 + 4},
+        "the logits are all far below zero": {"logits": lambda z: (8 * z).round() / 8 - 3000},
+    },
     hints=[
         "The loss is log(sum(exp(z))) - z[target]. Both are sums over the ranks, if a rank without the target gives 0.",
         "NaN or infinity? Subtract the same maximum on every rank: the largest of all ranks' logits.amax(1).",
@@ -83,6 +104,8 @@ split_loss = exercise(
 
 
 def _judge_seeds(seed_of, dp, tp, split):
+    if [len(row) for row in seed_of] != [tp] * dp:
+        return f"there should be {dp} list(s), one for each replica, of {tp} seed(s) each."
     ranks = list(itertools.product(range(dp), range(tp)))
     for a, b in itertools.combinations(ranks, 2):
         same = seed_of[a[0]][a[1]] == seed_of[b[0]][b[1]]
@@ -96,6 +119,12 @@ mask_seeds = puzzle(
     "mask_seeds",
     cases=lambda random: (random.randint(1, 4), random.randint(1, 12), random.random() < 0.5),
     judge=_judge_seeds,
+    returns=list[list[object]],
+    edge_cases=[
+        (dp, tp, split)
+        for dp, tp in [(2, 2), (2, 3), (3, 2), (1, 1), (3, 12), (12, 3)]
+        for split in (True, False)
+    ],
     hints=[
         "Replicas along dp always hold different tokens. Ranks along tp hold different data only if it is split.",
         "d + t is not enough: (0, 1) and (1, 0) would share a seed.",
@@ -123,6 +152,7 @@ sharded_update = exercise(
     reference=lambda weights, grad: weights - 0.1 * (grad / 4).sign(),
     gradients=False,
     budget=Budget(ops=("reduce_scatter", "all_gather"), nbytes=12 * ALL_REDUCE),
+    near_misses={"the step goes up the gradient.": lambda weights, grad: weights + 0.1 * grad.sign()},
     hints=[
         "You need the mean gradient only for your own quarter of the weights: comm.reduce_scatter.",
         "Update weights.chunk(4)[mesh[0].index], then share the result with comm.all_gather.",
@@ -146,20 +176,26 @@ zero3_linear = exercise(
 
 def _judge_microbatches(m, stages, bubble):
     def idle(count):
-        return Schedule.gpipe(stages, count).simulate().bubble
+        return Fraction(stages - 1, count + stages - 1)  # exact, so that a tie is a tie
 
-    if not (isinstance(m, int) and 1 <= m <= 500):
-        return "the answer is a whole number from 1 to 500."
-    if idle(m) > bubble + 1e-9:
-        return f"the simulator finds a bubble of {idle(m):.3f} with that many."
-    return f"{m - 1} would do." if m > 1 and idle(m - 1) <= bubble - 1e-9 else None
+    if m < 1:
+        return "even a pipeline with no bubble needs one microbatch."
+    if idle(m) > bubble:
+        return f"that many leave a bubble of {float(idle(m)):.4f}. Did you round down?"
+    if m > 1 and idle(m - 1) <= bubble:
+        tie = " A bubble of just that size is allowed." if idle(m - 1) == bubble else ""
+        return f"{m - 1} would do, with a bubble of {float(idle(m - 1)):.4f}.{tie}"
+    return None
 
 
 microbatches_needed = puzzle(
     "microbatches_needed",
-    cases=lambda random: (random.randint(1, 6), random.choice([0.07, 0.125, 0.25, 0.5])),
+    # Ties come only with powers of two, where no way of writing the formula suffers from rounding.
+    cases=lambda random: (random.randint(1, 7), random.choice([0.07, 0.11, 0.13, 0.125, 0.25, 0.5])),
     judge=_judge_microbatches,
-    trials=25,
+    returns=int,
+    edge_cases=[(4, 0.25), (4, 0.07), (2, 0.07), (2, 0.5), (1, 0.25), (2, 0.75), (64, 0.0625)],
+    forbid=["lablib.Schedule"],
     hints=[
         "Each rank works for m slots and waits for p - 1.",
         "Solve (p - 1) / (m + p - 1) <= bubble for m, and round up. You always need at least one.",
@@ -173,18 +209,20 @@ def _judge_rows(rows, stages, microbatches):
         return f"it should have {stages} rows of one stage each, and {microbatches} microbatches."
     run, best = schedule.simulate(), Schedule.gpipe(stages, microbatches).simulate()
     if max(run.peak) > stages:
-        return f"a rank holds {max(run.peak)} microbatches at once, and may hold {stages}."
-    return (
-        f"its bubble is {run.bubble:.0%}, and GPipe's is {best.bubble:.0%}."
-        if run.duration > best.duration
-        else None
-    )
+        return f"a rank holds {max(run.peak)} microbatches at once, and may hold {stages}. Start going back sooner."
+    if run.duration > best.duration:
+        return f"its bubble is {run.bubble:.0%}, and GPipe's is {best.bubble:.0%}. Is the warm-up too short?"
+    return None
 
 
 lean_schedule = puzzle(
     "lean_schedule",
     cases=lambda random: (random.randint(1, 5), random.randint(1, 8)),
     judge=_judge_rows,
+    trials=20,
+    returns=list[str],
+    edge_cases=[(2, 2), (2, 3), (3, 8), (1, 1), (1, 3), (4, 1), (4, 2), (4, 3), (4, 4), (4, 5), (3, 12)],
+    forbid=["lablib.Schedule.one_f_one_b", "lablib.Schedule.interleaved"],
     hints=[
         "Rank r starts with stages - r - 1 forward passes, or all of them if there are fewer. Then it alternates.",
         "After each later forward pass, add the oldest backward pass that is still due. End with those that are left.",
@@ -192,6 +230,11 @@ lean_schedule = puzzle(
 )
 
 # Ring attention
+
+
+def _with_first_feature(value):
+    return lambda x: F.pad(x[:, 1:].round(), (1, 0), value=value)
+
 
 attend_to_split_keys = exercise(
     "attend_to_split_keys",
@@ -201,6 +244,16 @@ attend_to_split_keys = exercise(
     gradients=False,
     scale=30,
     budget=Budget(nbytes=3 * (4 + 2) * ALL_REDUCE),
+    edge_cases={
+        "the scores are large and close together": {
+            "q": _with_first_feature(40),
+            "k": _with_first_feature(50),
+        },
+        "the scores are all far below zero": {"q": _with_first_feature(40), "k": _with_first_feature(-50)},
+    },
+    near_misses={
+        "the scores are scaled, and here they should not be.": lambda q, k, v: (q @ k.T / 2).softmax(-1) @ v
+    },
     hints=[
         "The output is the sum of exp(score) * value over the sum of exp(score). Both are sums over the ranks.",
         "First subtract each query's largest score on any rank: comm.all_reduce(..., op='max').",
@@ -208,9 +261,9 @@ attend_to_split_keys = exercise(
 )
 
 
-def _windowed(q, k, v):
+def _windowed(q, k, v, reach=3):
     behind = torch.arange(len(q))[:, None] - torch.arange(len(k))
-    return (q @ k.T).masked_fill((behind < 0) | (behind > 3), -torch.inf).softmax(-1) @ v
+    return (q @ k.T).masked_fill((behind < 0) | (behind > reach), -torch.inf).softmax(-1) @ v
 
 
 sliding_window = exercise(
@@ -219,7 +272,11 @@ sliding_window = exercise(
     output="S0R",
     reference=_windowed,
     gradients=False,
-    budget=Budget(ops=("send", "recv"), peers=1, nbytes=2 * 3 * 4 * FLOAT),
+    budget=Budget(ops=("send", "recv"), shift=1, nbytes=2 * 3 * 4 * FLOAT),
+    near_misses={
+        "a token sees only 2 before it.": partial(_windowed, reach=2),
+        "the scores are scaled, and here they should not be.": lambda q, k, v: _windowed(q / 2, k, v),
+    },
     hints=[
         "Your first token needs the last 3 keys and values of the rank before you. Put them in front of your own.",
         "Mask by position in the sequence. What rank 0 gets from rank 3 then has positions below 0: hide it.",
@@ -231,11 +288,13 @@ sliding_window = exercise(
 
 def _judge_seats(rows, chosen, capacity):
     if len(rows) != len(chosen):
-        return f"there are {len(chosen)} tokens."
+        return f"there are {len(chosen)} tokens, and each needs an entry, even one that is dropped."
     for token, (row, expert) in enumerate(zip(rows, chosen)):
         ahead = chosen[:token].count(expert)
-        if row != (expert * capacity + ahead if ahead < capacity else None):
-            return f"token {token} has {ahead} ahead of it in the queue of expert {expert}, which seats {capacity}."
+        right = expert * capacity + ahead if ahead < capacity else None
+        if row != right:
+            queue = f"token {token} has {ahead} ahead of it in the queue of expert {expert}, which seats {capacity}"
+            return f"{queue}, so it gets {right}."
     return None
 
 
@@ -243,6 +302,8 @@ seats = puzzle(
     "seats",
     cases=lambda random: (random.choices(range(4), k=random.randint(1, 9)), random.randint(1, 3)),
     judge=_judge_seats,
+    returns=list[int | None],
+    edge_cases=[([1, 0, 1], 2), ([1, 1, 1, 1], 2), ([2, 0, 2, 2, 0], 1), ([0], 1), ([], 2), ([11, 3, 11], 3)],
     hints=[
         "Count the tokens that each expert has had so far.",
         "Expert e's seats start at row e * capacity. One too many would sit in the next expert's first seat.",
@@ -256,6 +317,11 @@ lookup_by_dispatch = exercise(
     reference=F.embedding,
     ids=2000,
     budget=Budget(ops=("all_to_all",), nbytes=1000),
+    edge_cases={
+        "the ids are each rank's first and last": {"ids": lambda ids: ids // 500 * 500 + ids % 2 * 499},
+        "the first rank holds all the ids": {"ids": lambda ids: ids % 5},
+        "the last rank holds all the ids": {"ids": lambda ids: 1999 - ids % 5},
+    },
     hints=[
         "The rank that holds an id is id // len(table). Sort by that, count, and swap the counts.",
         "Exchange the ids, look up id % len(table), exchange the rows the other way, and undo the sort.",

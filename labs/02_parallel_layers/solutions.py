@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 
-from lablib import comm, patterns, vocab_parallel_cross_entropy
+from lablib import Schedule, comm, patterns, vocab_parallel_cross_entropy
 
 
 def row_linear(x, weight, bias, mesh):
@@ -141,6 +141,12 @@ def _gain_not_summed(x, gain, up, down, mesh):
     )
 
 
+def _one_id_too_many(ids, table, mesh):
+    local = ids - mesh[0].index * len(table)
+    mine = (local >= 0) & (local <= len(table))
+    return patterns.allreduce_fwd_identity_bwd(table[local.clamp(0, 2)] * mine[:, None], mesh[0])
+
+
 def _gathered_loss(logits, target, mesh):
     return F.cross_entropy(patterns.gather_fwd_split_bwd(logits, mesh[0], dim=1), target, reduction="none")
 
@@ -185,16 +191,28 @@ def _gathered_features(x, weight, gain, mesh):
 
 # exercise: [(a typical wrong answer, words that the checker must say)]
 MISTAKES = {
-    "row_linear": [(lambda x, w, b, mesh: row_linear(x, w, 4 * b, mesh), "as if a bias were counted")],
+    "row_linear": [
+        (lambda x, w, b, mesh: row_linear(x, w, 0 * b, mesh), "never added"),
+        (lambda x, w, b, mesh: row_linear(x, w, 4 * b, mesh), "as if a bias were counted"),
+    ],
     "gated_mlp": [(_two_column_layers, "the answer is right, but")],
     "split_lookup": [
-        (lambda ids, table, mesh: patterns.gather_fwd_split_bwd(table, mesh[0], dim=0)[ids], "allows only")
+        (_one_id_too_many, "your result"),
+        (lambda ids, table, mesh: patterns.gather_fwd_split_bwd(table, mesh[0], dim=0)[ids], "allows only"),
     ],
     "split_loss": [
         (_gathered_loss, "and the budget is 3,240"),
-        (lambda z, target, mesh: vocab_parallel_cross_entropy(z, target, mesh[0], reduction="none"), "3,288"),
+        (
+            lambda z, target, mesh: vocab_parallel_cross_entropy(z, target, mesh[0], reduction="none"),
+            "borrows vocab_parallel_cross_entropy",
+        ),
     ],
     "mask_seeds": [
+        (lambda dp, tp, split: mask_seeds(dp + 1, tp, split), "one for each replica"),
+        (
+            lambda dp, tp, split: [[10 * d + t * split for t in range(tp)] for d in range(dp)],
+            "must not share",
+        ),
         (
             lambda dp, tp, split: [[d + t * split for t in range(tp)] for d in range(dp)],
             "must not share a mask",
@@ -211,8 +229,25 @@ MISTAKES = {
             "gradient of weight",
         )
     ],
-    "microbatches_needed": [(lambda stages, bubble: math.ceil(stages / bubble), "would do")],
+    "microbatches_needed": [
+        (lambda stages, bubble: microbatches_needed(stages, bubble) + 1, "9 would do"),
+        (lambda stages, bubble: int((stages - 1) * (1 - bubble) / bubble) + 1, "just that size is allowed"),
+        (lambda stages, bubble: max(1, round((stages - 1) * (1 - bubble) / bubble)), "round down"),
+        (lambda stages, bubble: max(1, (stages - 1) * (1 - bubble) / bubble), "a whole number"),
+        (
+            lambda stages, bubble: next(
+                m for m in range(1, 99) if Schedule.gpipe(stages, m).simulate().bubble <= bubble
+            ),
+            "borrows Schedule.gpipe",
+        ),
+        (lambda stages, bubble: math.ceil(stages / bubble), "would do"),
+    ],
     "lean_schedule": [
+        (
+            lambda stages, m: [" ".join(map(str, row)) for row in Schedule.one_f_one_b(stages, m).rows],
+            "borrows Schedule.one_f_one_b",
+        ),
+        (lambda stages, m: lean_schedule(stages, m)[::-1], "would deadlock"),
         (_gpipe, "microbatches at once"),
         (lambda stages, m: [" ".join(f"F{i} B{i}" for i in range(m))] * stages, "its bubble is"),
     ],
@@ -222,10 +257,11 @@ MISTAKES = {
     ],
     "sliding_window": [(_own_band_only, "on rank 1")],
     "seats": [
+        (lambda chosen, capacity: chosen.sort() or seats(chosen, capacity), "ahead of it"),
         (
             lambda chosen, capacity: [e * capacity + chosen[:i].count(e) for i, e in enumerate(chosen)],
             "ahead of it",
-        )
+        ),
     ],
     "lookup_by_dispatch": [
         (lambda ids, table, mesh: lookup_by_dispatch(ids.sort().values, table, mesh), "your result"),

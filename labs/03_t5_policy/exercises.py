@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -12,7 +12,9 @@ from lablib import Layout, Mesh, Policy, T5Masks, comm, device, layout_of, paral
 from lablib.exercises import Budget, Exercise, Puzzle, cluster_of
 
 SOLUTIONS = Path(__file__).with_name("solutions.py")
-exercise, puzzle = partial(Exercise, solutions=SOLUTIONS), partial(Puzzle, solutions=SOLUTIONS)
+READY_MADE = ["lablib.layers", "lablib.policies", "lablib.solver", "torch.distributed.tensor"]
+exercise = partial(Exercise, solutions=SOLUTIONS, forbid=READY_MADE)
+puzzle = partial(Puzzle, solutions=SOLUTIONS)
 MESH = Mesh(4)
 ALL_REDUCE = 1.5 * 8  # bytes that a ring of four sends for each float64
 
@@ -24,18 +26,25 @@ def on_mesh(mesh=MESH, **tensors):
 # From anatomy to a policy
 
 
-def _judge_counts(counts, encoder, decoder, gated):
+@cache
+def _preview(encoder, decoder, gated):
     from transformers import T5Config, T5ForConditionalGeneration
 
     feed_forward = "gated-gelu" if gated else "relu"
     config = T5Config(num_layers=encoder, num_decoder_layers=decoder, feed_forward_proj=feed_forward)
     with torch.device("meta"):
         model = T5ForConditionalGeneration(config)
-    preview, (forward, backward) = policy_for(model).preview(model, Mesh(tp=2)), counts
-    if forward != (right := preview.forward["all_reduce"]):
-        return f"the forward pass takes {right}."
-    if backward != (right := preview.backward["all_reduce"]):
-        return f"the backward pass takes {right}."
+    return policy_for(model).preview(model, Mesh(tp=2))
+
+
+def _judge_counts(counts, encoder, decoder, gated):
+    preview = _preview(encoder, decoder, gated)
+    forward = preview.forward["all_reduce"]
+    backward = preview.backward["all_reduce"]
+    if counts[0] != forward:
+        return f"the forward pass takes {forward}. Have you counted every row layer, and the embeddings?"
+    if counts[1] != backward:
+        return f"the backward pass takes {backward}. Have you counted every column layer, and the head?"
     return None
 
 
@@ -43,7 +52,10 @@ all_reduces = puzzle(
     "all_reduces",
     cases=lambda random: (random.randint(1, 4), random.randint(1, 4), random.random() < 0.5),
     judge=_judge_counts,
-    trials=20,
+    trials=6,
+    returns=tuple[int, int],
+    edge_cases=[(*blocks, gated) for blocks in [(1, 1), (3, 1), (2, 5)] for gated in (False, True)],
+    forbid=["lablib.policies"],
     hints=[
         "Forward: one for each row layer, and one for each side's embedding.",
         "Backward: one for each column layer. Those are q, k and v, one or two wi, and the head.",
@@ -90,29 +102,64 @@ def _saved_and_wanted(random):
 def _judge_reads(reads, saved, wanted):
     rows = []
     for file, start, stop in reads:
-        if not (own := list(range(*saved[file])))[start:stop]:
+        if not 0 <= file < len(saved):
+            return f"there is no file {file}: they are numbered from 0 to {len(saved) - 1}."
+        own = range(*saved[file])
+        if start < 0 or stop > len(own):
+            problem = f"it reads rows {start} to {stop} of file {file}, which has only rows 0 to {len(own)}."
+            return f"{problem} Count from the file's own start, and stop at its end."
+        if start >= stop:
             return f"it opens file {file}, which has {len(own)} row(s), and reads none of them."
         rows += own[start:stop]
-    return None if rows == list(range(*wanted)) else f"that reads rows {rows} of the whole tensor."
+    if rows != list(range(*wanted)):
+        return f"that reads rows {rows} of the whole tensor, and not {list(range(*wanted))}."
+    return None
 
 
 plan_reads = puzzle(
     "plan_reads",
     cases=_saved_and_wanted,
     judge=_judge_reads,
+    returns=list[tuple[int, int, int]],
+    edge_cases=[
+        ([(0, 3), (3, 6)], (2, 4)),
+        ([(0, 2), (2, 5), (5, 9)], (2, 5)),  # just one file, between two that it touches
+        ([(0, 2), (2, 7), (7, 9)], (3, 5)),
+        ([(0, 2), (2, 5), (5, 9)], (0, 9)),
+        ([(0, 4)], (1, 2)),
+        ([(0, 3), (3, 3), (3, 6)], (1, 5)),  # a rank that saved no rows
+        ([(0, 3), (3, 6)], (4, 4)),  # a rank that wants none
+    ],
     hints=[
         "Two ranges overlap from the later start to the earlier stop, if that leaves anything.",
         "A file counts its rows from 0, so subtract its own start from both ends.",
     ],
 )
 
+
+def _norm(split, whole, copies=1):
+    return (split.square().sum() + copies * whole.square().sum()).sqrt()
+
+
 whole_norm = exercise(
     "whole_norm",
     inputs=on_mesh(Mesh(3), split=("S0R", 6, 4), whole=("R", 4)),
     output="",
-    reference=lambda split, whole: torch.cat([split.flatten(), whole]).norm(),
+    reference=_norm,
     gradients=False,
     budget=Budget(calls=1, nbytes=ALL_REDUCE),
+    edge_cases={"the split gradient is zero": {"split": torch.zeros_like}},
+    near_misses={
+        "`whole` is counted once for each rank.": partial(_norm, copies=3),
+        "`whole` is left out.": partial(_norm, copies=0),
+        "the square root is missing.": lambda split, whole: _norm(split, whole) ** 2,
+        "two norms are added, but only their squares add up.": lambda split, whole: (
+            split.norm() + whole.norm()
+        ),
+        "the ranks' norms are added, but only their squares add up.": (
+            lambda split, whole: _norm(split.view(3, -1).norm(dim=1).sum(), whole)
+        ),
+    },
     hints=[
         "Norms do not add up, but their squares do.",
         "Every rank has the same `whole`, so add its squares after the all-reduce, or it counts three times.",
@@ -138,6 +185,10 @@ dense_masks = puzzle(
     "dense_masks",
     cases=lambda random: (random.randint(1, 4), random.randint(1, 3)),
     judge=_judge_masks,
+    trials=4,
+    returns=tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    edge_cases=list(itertools.product([3, 4, 2, 1], [2, 3, 1])),
+    forbid=["lablib.models.t5_masks"],
     hints=[
         "torch.arange(4) >= source marks the encoder's padding. Use it as a column for queries, and a row for keys.",
         "Join the reasons to hide with |. The decoder has a third: torch.ones(3, 3).triu(1).bool().",
@@ -150,15 +201,25 @@ def blocks(x, memory):
     return (x * memory).tanh()
 
 
-def _judge_gradients(result, _, x, memory, grad_y, grad_memory):
+def other_blocks(x, memory):
+    return x.square() * memory.flip(0) + memory
+
+
+def _judge_gradients(result, blocks, x, memory, grad_y, grad_memory):
+    for name, gradient in zip(("x", "memory"), result):
+        if gradient is None:
+            return f"no gradient reaches {name}. Call .requires_grad_() on it before you run the blocks."
+        if gradient.shape != x.shape:
+            return f"the gradient of {name} should have the shape of {name}, {tuple(x.shape)}."
     x, memory = (t.detach().requires_grad_() for t in (x, memory))
     own = torch.autograd.grad(blocks(x, memory), (x, memory), grad_y)
-    for_x, for_memory = result
-    if for_x is None or not torch.allclose(for_x, own[0]):
-        return f"the gradient of x is {own[0]}."
-    if torch.allclose(for_memory, own[1] + grad_memory, atol=1e-6):
+    for_x, for_memory = (gradient.float() for gradient in result)
+    close = partial(torch.allclose, atol=1e-5)
+    if not close(for_x, own[0]):
+        return f"the gradient of x is {own[0]}: what comes of sending grad_y back through the blocks."
+    if close(for_memory, own[1] + grad_memory):
         return None
-    if torch.allclose(for_memory, own[1]):
+    if close(for_memory, own[1]):
         return "the gradient of memory lacks what the later stages sent back."
     return f"the gradient of memory is {own[1] + grad_memory}: this stage's share, and the later stages'."
 
@@ -170,7 +231,9 @@ stage_backward = puzzle(
         *(torch.tensor([random.uniform(0.3, 1) for _ in range(2)]) for _ in range(4)),
     ),
     judge=_judge_gradients,
-    trials=5,
+    trials=4,
+    returns=tuple[torch.Tensor | None, torch.Tensor | None],
+    edge_cases=[(other_blocks, *map(torch.tensor, [(1.0, -2.0), (3.0, 0.5), (-1.0, 2.0), (0.25, -4.0)]))],
     hints=[
         "Tensors that arrive by message have no history. Call .requires_grad_() on them, then run the blocks.",
         "memory has two uses: these blocks read it, and it is passed on. The gradients of two uses add up.",
@@ -196,8 +259,8 @@ def _tiny_bert():
     return model
 
 
-def _try_on_a_rank(policy, training, seed):
-    torch.manual_seed(seed)  # the same on every rank, so that only the policy can make masks differ
+def _try_on_a_rank(policy, training):
+    torch.manual_seed(0)  # the same on every rank, so that only the policy can make masks differ
     whole, ids, axis = _tiny_bert().to(device()), torch.randint(53, (2, 9)).to(device()), BERT_MESH["tp"]
     model = parallelize(copy.deepcopy(whole), BERT_MESH, policy=policy)
     got, want = (each(ids).pooler_output for each in (model, whole))
@@ -223,17 +286,20 @@ def _try_on_a_rank(policy, training, seed):
 def _judge_bert(policy, training=False):
     whole = _tiny_bert()
     preview = Policy(policy).preview(whole, BERT_MESH)
+    for pattern in policy:
+        if not pattern.startswith("*"):
+            return f"{pattern!r} does not start with *, so it would miss a BERT inside a larger model."
     for name, layout in preview.layouts.items():
         wanted = name.startswith("encoder") or (training and "word_embeddings" in name)
         if wanted and len(layout.shape) == 2 and not layout.spec.axes:
-            return f"{name} is still whole."
+            return f"{name} is still whole: no pattern gives its layer a rule that splits it."
         if ".attention." in name and any(n % 5 for n in layout.local_shape(0)):
-            return f"{name} is cut in the middle of a head."
+            return f"{name} is cut in the middle of a head. Tell its rule the heads."
     budget = {"all_reduce": 4 + bool(preview.layouts["embeddings.word_embeddings.weight"].spec.axes)}
     if preview.forward != budget:
         return f"a forward pass of two blocks sends {preview.forward}, and the budget is {budget}."
     with cluster_of(BERT_MESH.size) as cluster:
-        problems = cluster.run(_try_on_a_rank, policy, training, int(torch.randint(2**31, ())))
+        problems = cluster.run(_try_on_a_rank, policy, training)
     return next(filter(None, problems), None)
 
 
@@ -242,6 +308,7 @@ bert_blocks = puzzle(
     cases=lambda random: (),
     judge=_judge_bert,
     trials=1,
+    returns=Policy | dict,
     hints=[
         "The pairs: query, key and value with attention.output.dense; intermediate.dense with output.dense.",
         "'*.output.dense' matches both row layers. Only attention's has heads, so give it a later rule of its own.",
@@ -253,6 +320,7 @@ bert_for_training = puzzle(
     cases=lambda random: (),
     judge=partial(_judge_bert, training=True),
     trials=1,
+    returns=Policy | dict,
     hints=[
         "BertSelfAttention never calls its nn.Dropout. It only reads the rate, so a Dropout rule does nothing there.",
         "Give '*.attention.self' an Attention rule. The rate's name may have a dot in it: 'dropout.p'.",

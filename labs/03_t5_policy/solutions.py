@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from lablib import Policy, comm, patterns, rules
+from lablib import Mesh, Policy, T5Masks, comm, patterns, policy_for, rules
 
 
 def all_reduces(encoder, decoder, gated):
@@ -66,6 +66,17 @@ def bert_for_training():
     }
 
 
+def _previewed(encoder, decoder, gated):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    kind = "gated-gelu" if gated else "relu"
+    config = T5Config(num_layers=encoder, num_decoder_layers=decoder, feed_forward_proj=kind)
+    with torch.device("meta"):
+        model = T5ForConditionalGeneration(config)
+    preview = policy_for(model).preview(model, Mesh(tp=2))
+    return preview.forward["all_reduce"], preview.backward["all_reduce"]
+
+
 def _memory_twice(x, memory, q, k, v, o, mesh):
     queries, keys, values = (
         F.linear(patterns.identity_fwd_allreduce_bwd(rows, mesh[0]), weight)
@@ -88,33 +99,52 @@ GATHERED = {"*.intermediate.dense": rules.Column(gather_output=True)}
 # exercise: [(a typical wrong answer, words that the checker must say)]
 MISTAKES = {
     "all_reduces": [
+        (_previewed, "borrows policy_for"),
         (lambda e, d, gated: (2 * e + 3 * d, 0), "the forward pass takes"),
         (lambda e, d, gated: (2 * e + 3 * d + 2,) * 2, "the backward pass takes"),
     ],
     "cross_attention": [(_memory_twice, "the answer is right, but")],
     "plan_reads": [
         (lambda saved, wanted: [(file, 0, b - a) for file, (a, b) in enumerate(saved)], "that reads rows"),
+        (
+            lambda saved, wanted: [(f, a, wanted[1] - saved[f][0]) for f, a, _ in plan_reads(saved, wanted)],
+            "stop at its end",
+        ),
+        (
+            lambda saved, wanted: [(f - len(saved), a, b) for f, a, b in plan_reads(saved, wanted)],
+            "no file -2",
+        ),
         (lambda saved, wanted: [*plan_reads(saved, wanted), (0, 0, 0)], "reads none of them"),
     ],
     "whole_norm": [
+        (lambda split, whole, mesh: whole_norm(split, whole, mesh) ** 2, "square root is missing"),
         (
             lambda split, whole, mesh: comm.all_reduce(
                 split.square().sum() + whole.square().sum(), mesh[0]
             ).sqrt(),
-            "your result",
-        )
+            "counted once for each rank",
+        ),
     ],
     "dense_masks": [
+        (
+            lambda source, target: [mask[0, 0] for mask in T5Masks.from_lengths([source, 4], [target, 3])],
+            "borrows T5Masks.from_lengths",
+        ),
         (lambda source, target: [~mask for mask in dense_masks(source, target)], "inside out"),
         (_not_causal, "should hide key 1 for query 0"),
     ],
     "stage_backward": [
+        (lambda f, x, memory, grad_y, _: (x.grad, memory.grad), "no gradient reaches x"),
         (
             lambda f, x, memory, grad_y, _: stage_backward(f, x, memory, grad_y, 0),
             "what the later stages sent",
-        )
+        ),
     ],
     "bert_blocks": [
+        (
+            lambda: {f"encoder.{pattern}": rule for pattern, rule in bert_blocks().items()},
+            "does not start with *",
+        ),
         (lambda: dict(list(bert_blocks().items())[:3]), "is still whole"),
         (lambda: dict(list(bert_blocks().items())[:5]), "in the middle of a head"),
         (lambda: bert_blocks() | GATHERED, "the budget is"),

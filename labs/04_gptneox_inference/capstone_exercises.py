@@ -1,13 +1,14 @@
 """What the capstone's exercises check. The answers are in capstone_solutions.py."""
 
 import dataclasses
+import itertools
 import math
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from transformers import GPTNeoXConfig
 
-from lablib import HARDWARE, plan_decoding
+from lablib import HARDWARE, Deployment, plan_decoding
 from lablib.exercises import Puzzle
 
 puzzle = partial(Puzzle, solutions=Path(__file__).with_name("capstone_solutions.py"))
@@ -19,13 +20,14 @@ def _judge_rows(rows, tp, length, memory):
     plan = next(
         p for p in plan_decoding(NEOX_20B, tp, ROOMY, batch=1, length=length) if p.mesh["tp"].size == tp
     )
-    weights, _, _, cache = plan.memory[0]
-    if type(rows) is not int or rows < 0:
-        return "the answer is a whole number from 0 up."
+    weights, _, _, row = plan.memory[0]
+    if rows < 0:
+        return "if the weights alone are too large, the answer is 0."
     # Norms and biases are whole on every rank, and you may ignore that.
-    if rows and weights + rows * cache > memory * 1.001:
-        return f"a rank would hold {(weights + rows * cache) / 1e9:,.1f} GB."
-    return "there is room for more." if weights + (rows + 1) * cache < memory * 0.999 else None
+    costs = f"the weights take {weights / 1e9:.2f} GB of a rank, and each row {row / 1e9:.3g} GB."
+    if rows and weights + rows * row > memory * 1.001:
+        return f"a rank would hold {(weights + rows * row) / 1e9:,.1f} GB: {costs}"
+    return f"there is room for more: {costs}" if weights + (rows + 1) * row < memory * 0.999 else None
 
 
 rows_that_fit = puzzle(
@@ -36,6 +38,18 @@ rows_that_fit = puzzle(
         random.choice([24e9, 40e9, 80e9]),
     ),
     judge=_judge_rows,
+    trials=20,
+    returns=int,
+    # Long rows, so that one too many or too few is well beyond what the judge lets pass.
+    edge_cases=[
+        (2, 2048, 40e9),
+        (1, 2048, 80e9),
+        (4, 2048, 24e9),
+        (1, 2048, 42e9),
+        (1, 2048, 44e9),
+        (1, 100, 24e9),
+    ],
+    forbid=["lablib.planner"],
     hints=[
         "The weights come first. What is left is for the cache, and it may be less than nothing.",
         "Each token has a key and a value in each layer, each as wide as the model. A rank holds its heads' share.",
@@ -47,21 +61,22 @@ def _cost(plan):
     return plan.mesh.size / plan.throughput
 
 
+@cache
+def _plans_that_fit(length):
+    plans = []
+    for devices, batch in itertools.product((1, 2, 4, 8), (1, 4, 16, 64, 256)):
+        plans += plan_decoding(NEOX_20B, devices, ROOMY, batch=batch, length=length)
+    return [plan for plan in plans if plan.peak <= HARDWARE["H100"].memory]
+
+
 def _judge_service(answer, length, seconds):
-    plans = {
-        (devices, batch): [
-            p
-            for p in plan_decoding(NEOX_20B, devices, ROOMY, batch=batch, length=length)
-            if p.peak <= 80e9 and p.latency <= seconds
-        ]
-        for devices in (1, 2, 4, 8)
-        for batch in (1, 4, 16, 64, 256)
-    }
-    good = [plan for some in plans.values() for plan in some]
+    good = [plan for plan in _plans_that_fit(length) if plan.latency <= seconds]
     if answer is None:
         return f"{good[0]} would do." if good else None
-    if not any(answer == plan for plan in good):
-        return "that is not one of the plans that fit and are quick enough."
+    if answer.latency > seconds:
+        return f"it breaks the promise: a token takes {answer.latency:.4g} s."
+    if answer not in good:
+        return "that is not one of the plans on offer. Check the devices, the batches and the length."
     best = min(good, key=_cost)
     return (
         f"a token costs {_cost(answer) / _cost(best):.2f} times what it does with {best}."
@@ -70,14 +85,21 @@ def _judge_service(answer, length, seconds):
     )
 
 
+def _just_in_time(length):
+    """A promise that the cheapest plan of all keeps with nothing to spare."""
+    return length, min(_plans_that_fit(length), key=_cost).latency
+
+
 cheapest_service = puzzle(
     "cheapest_service",
-    cases=lambda random: (
-        random.choice([256, 1024, 2048]),
-        random.choice([0.002, 0.008, 0.012, 0.025, 0.06]),
-    ),
+    cases=lambda random: (random.choice([256, 1024, 2048]), round(random.uniform(0.002, 0.06), 4)),
     judge=_judge_service,
-    trials=25,
+    trials=4,
+    returns=Deployment | None,
+    edge_cases=[
+        *itertools.product([256, 2048], [0.06, 0.012, 0.008, 0.005, 0.0045, 0.002]),
+        _just_in_time(2048),
+    ],
     hints=[
         "Gather the plans for all the devices and batches. Where none fits, plan_decoding raises ValueError.",
         "Keep those whose latency is low enough. A token costs plan.mesh.size / plan.throughput GPU-seconds.",

@@ -32,6 +32,12 @@ def _quickest(length, seconds):
 # exercise: [(a typical wrong answer, words that the checker must say)]
 MISTAKES = {
     "rows_that_fit": [
+        (lambda *arguments: rows_that_fit(*arguments) + 1, "a rank would hold"),
+        (lambda *arguments: max(0, rows_that_fit(*arguments) - 1), "room for more"),
+        (
+            lambda tp, length, memory: len(plan_decoding(neox, tp, batch=1, length=length)),
+            "borrows plan_decoding",
+        ),
         (lambda tp, length, memory: rows_that_fit(tp, length / 2, memory), "a rank would hold"),  # no values
         (lambda tp, length, memory: rows_that_fit(tp, length * tp, memory), "room for more"),  # a whole cache
     ],

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from lablib import comm
 
@@ -68,6 +69,11 @@ def stage_sizes(layers, stages, head):
     return sizes
 
 
+def _fused(q, k, v, keys, values, mesh):
+    keys, values = torch.cat([keys, k[:, None]], 1), torch.cat([values, v[:, None]], 1)
+    return F.scaled_dot_product_attention(q[:, None], keys, values)[:, 0]
+
+
 def _with_temporaries(x, gate, up, out):
     normed = x / np.sqrt(np.mean(x * x))
     for i in range(len(out)):
@@ -89,20 +95,34 @@ def _truncated(weights):
 
 MISTAKES = {
     "attend_one": [
+        (_fused, "borrows scaled_dot_product_attention"),
+        (lambda q, *others: attend_one(2 * q, *others), "not divided by sqrt(d)"),
         (
             lambda q, k, v, ks, vs, mesh: attend_one(q, ks[:, 0], vs[:, 0], ks[:, 1:], vs[:, 1:], mesh),
-            "your result",
-        )
+            "does not attend to itself",
+        ),
     ],
     "tokens_per_second": [
         (lambda w, cache, b, *roofs: tokens_per_second(w, cache / b, b, *roofs), "allows fewer")
     ],
-    "gated_kernel": [(_with_temporaries, "temporary array"), (_without_the_norm, "and should be")],
-    "to_int8": [(_truncated, "is off by")],
-    "nucleus": [(lambda ps, p: [a * (b > 0) for a, b in zip(ps, nucleus(ps, p))], "add up to 1")],
-    "beam_step": [(lambda totals, log_probs: beam_step([0] * len(totals), log_probs), "the best are")],
+    "gated_kernel": [(_with_temporaries, "temporary array"), (_without_the_norm, "The norm is missing")],
+    "to_int8": [
+        (lambda ws: to_int8(ws) if any(ws) else ([0] * len(ws), math.nan), "finite"),
+        (_truncated, "is off by"),
+    ],
+    "nucleus": [
+        (lambda ps, p: ps.sort(reverse=True) or nucleus(ps, p), "the tokens that stay"),
+        (lambda ps, p: nucleus(ps, p + 1e-9), "the fewest that reach p"),
+        (lambda ps, p: [a * (b > 0) for a, b in zip(ps, nucleus(ps, p))], "add up to 1"),
+    ],
+    "beam_step": [
+        (lambda totals, log_probs: beam_step(totals, log_probs)[::-1], "wrong order"),
+        (lambda totals, log_probs: [(t, b) for b, t in beam_step(totals, log_probs)], "the beam comes first"),
+        (lambda totals, log_probs: beam_step([0] * len(totals), log_probs), "the best are"),
+    ],
     "split_argmax": [
-        (lambda logits, mesh: comm.all_gather(logits, mesh[0], dim=1).argmax(1), "the budget is")
+        (lambda logits, mesh: split_argmax(logits.relu(), mesh), "all below zero"),
+        (lambda logits, mesh: comm.all_gather(logits, mesh[0], dim=1).argmax(1), "the budget is"),
     ],
     "stage_sizes": [(lambda layers, stages, head: stage_sizes(layers, stages, 0), "is possible")],
 }

@@ -154,6 +154,8 @@ def _centred(x: Tensor) -> Tensor:
 
 
 def _wrong_values(got: Tensor, want: Tensor, close: Close) -> str:
+    if want.numel() == 1:
+        return f"is {got.item():.6g}, but should be {want.item():.6g}."
     error = got - want
     error_once_sorted = got.flatten().sort().values - want.flatten().sort().values
     if error_once_sorted.norm() < 1e-3 * error.norm():
@@ -164,5 +166,6 @@ def _wrong_values(got: Tensor, want: Tensor, close: Close) -> str:
         return "is off by the same vector in every row, as if a bias were counted the wrong number of times."
     wrong = ~torch.isclose(got, want, rtol=1e-5, atol=1e-6)
     worst = tuple(int(i) for i in torch.unravel_index(error.abs().argmax(), got.shape))
-    example = f"At {list(worst)} it has {got[worst]:.4g}, not {want[worst]:.4g}."
+    digits = 4 if f"{got[worst]:.4g}" != f"{want[worst]:.4g}" else 8  # enough to tell them apart
+    example = f"At {list(worst)} it has {got[worst]:.{digits}g}, not {want[worst]:.{digits}g}."
     return f"is wrong in {max(int(wrong.sum()), 1)} of {wrong.numel()} places. {example}"
