@@ -10,7 +10,36 @@ from lablib.exercises import Exercise
 from lablib.exercises.task import FIXED_SEED, Task
 
 # The mutants that are right answers too.
-EQUIVALENT = {}
+EQUIVALENT = {
+    # Python counts a negative index from the end, and on four ranks 2 and -2 are the same.
+    "ring_reduce_scatter": [
+        "(me - 1) % n -> me - 1",
+        "(me - 2 - step) % n -> me - 2 - step",
+        "me - 2 -> me + 2",
+    ],
+    # Other seeds, shared by the same ranks.
+    "mask_seeds": [
+        "d * tp + (t if split else 0) -> d * tp - (t if split else 0)",
+        "t if split else 0 -> t if split else 1",
+    ],
+    # Only the sign of the mean is used.
+    "sharded_update": [
+        "comm.reduce_scatter(grad, axis) / axis.size -> comm.reduce_scatter(grad, axis) * axis.size",
+        "comm.reduce_scatter(grad, axis) / axis.size -> comm.reduce_scatter(grad, axis)",
+    ],
+    # To a real query, padding is in the future.
+    "dense_masks": ["t[:, None] | t -> t[:, None]"],
+    # Within the 0.1% that the judge allows for norms and biases.
+    "rows_that_fit": ["2 * 2 * 44 * 6144 -> 2 * 2 * 44 * 6145", "2 * 2 * 44 * 6144 -> 2 * 2 * 44 * 6143"],
+    # Replicas cost the same for each token, so eight devices can do whatever fewer can.
+    "cheapest_service": [
+        "[1, 2, 4, 8] -> [2, 2, 4, 8]",
+        "[1, 2, 4, 8] -> [0, 2, 4, 8]",
+        "[1, 2, 4, 8] -> [1, 1, 4, 8]",
+    ],
+    # In the second all-reduce, all ranks but the winner offer 0.
+    "split_argmax": ["op='max' -> op='sum'"],
+}
 # These take seconds each. So do those that need ranks, of which the default run has a sample.
 SLOW = {"bert_blocks", "bert_for_training", "gated_kernel", "cheapest_service"}
 SAMPLE = {"split_softmax", "whole_norm", "split_argmax"}

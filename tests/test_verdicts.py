@@ -220,7 +220,8 @@ def test_a_right_answer_in_float32_passes_whatever_is_drawn(four, monkeypatch):
         exps = (x.float() - comm.all_reduce(x.float().amax(1, True), mesh[0], op="max")).exp()
         return exps / comm.all_reduce(exps.sum(1, True), mesh[0])
 
-    monkeypatch.setattr(Exercise, "_fresh_seed", lambda self, seeds=iter(range(1, 6)): next(seeds))
+    seeds = itertools.count(1)
+    monkeypatch.setattr(Exercise, "_fresh_seed", lambda self: next(seeds))
     for _ in range(5):
         assert COURSE["split_softmax"].check(softmax, strict=True)
 
@@ -240,6 +241,10 @@ def test_a_kernel_s_mistakes_have_lines():
     def not_for_numba(x, gate, up, out):
         out[0] = torch.tensor(1.0).item()
 
+    def with_a_temporary(x, gate, up, out):
+        out[0] = (x * x).sum()
+
+    assert "_allocate" not in COURSE["gated_kernel"].check(with_a_temporary).message  # a line of Numba's own
     says(COURSE["gated_kernel"], beyond_the_end, "IndexError", ": out[len(out)] = 0")
     says(
         COURSE["gated_kernel"],

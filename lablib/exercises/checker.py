@@ -189,6 +189,7 @@ def _roughly_equal(a: Tensor, b: Tensor) -> bool:
 def _deal(whole: Tensor, layout: Layout, draw: Callable[..., Tensor]) -> list[Tensor]:
     """Every rank's block. Where a sum is owed, each gets a random term of it."""
     owed = layout.mesh[layout.spec.partial]
-    terms = [draw(whole.shape) for _ in range(owed.size - 1)]
+    # With float32's few digits the terms add up exactly, so a zero stays a zero.
+    terms = [draw(whole.shape).float().double() for _ in range(owed.size - 1)]
     terms.append(whole - sum(terms))
     return [settled(layout).shard(terms[owed.index_of(rank)], rank) for rank in range(layout.mesh.size)]

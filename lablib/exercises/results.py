@@ -1,10 +1,10 @@
 """Read a learner's result as the type that a judge expects: 432.0 as 432, and an array as a list."""
 
 import math
-import numbers
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 _NOUNS = {int: "whole number", float: "finite number", str: "string", Tensor: "tensor", object: "value"}
 _MOST_ITEMS = 100_000  # a generator may have no end
+_LARGEST = 1e300  # a judge's arithmetic must not overflow
 _LONGEST = 200  # characters of a value in a message
 
 
@@ -57,7 +58,9 @@ def _read_tensor(value: object) -> Tensor:
 
 
 def _read_number(value: object, whole: bool) -> float:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not abs(value) < 1e300:
+    if not isinstance(value, int | float | Fraction) or isinstance(value, bool):
+        raise Unreadable(value)
+    if not -_LARGEST < value < _LARGEST:  # NaN fails this too
         raise Unreadable(value)
     if not whole:
         return float(value)
@@ -106,12 +109,22 @@ def in_words(kind: object, plural: bool = False) -> str:
 
 def brief(value: object) -> str:
     """Its repr, on one line of bounded length."""
+    text = " ".join(_shown(value, depth=2).split())
+    if len(text) <= _LONGEST:
+        return text
+    if isinstance(value, Mapping):
+        return f"<{type(value).__name__} of {len(value)} entries>"
+    return f"{text[:_LONGEST]}..."
+
+
+def _shown(value: object, depth: int) -> str:
     if isinstance(value, types.FunctionType):
         return value.__name__
     if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) > 4:
-        return f"<{' x '.join(map(str, value.shape))} {type(value).__name__}>"
-    if type(value) is tuple and len(value) > 1:
-        text = f"({', '.join(map(brief, value[:_LONGEST]))})"
-    else:
-        text = " ".join(repr(value).split())
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+        return f"<{type(value).__name__} of shape {list(value.shape)}>"
+    if type(value) is float and 1e6 <= value == float(f"{value:g}"):
+        return f"{value:g}"  # 4e+10, not 40000000000.0
+    if isinstance(value, list | tuple) and len(value) > 1 and depth:
+        items = ", ".join(_shown(item, depth - 1) for item in value[:_LONGEST])
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    return repr(value)

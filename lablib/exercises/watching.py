@@ -74,7 +74,7 @@ class Watch:
         )
 
 
-def _resume(profiler: Callable[[FrameType, str, object], object] | None) -> None:
+def _resume(profiler: Callable[..., object] | None) -> None:
     if isinstance(profiler, cProfile.Profile):  # under %prun
         profiler.enable()
     else:

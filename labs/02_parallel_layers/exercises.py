@@ -153,6 +153,7 @@ sharded_update = exercise(
     gradients=False,
     budget=Budget(ops=("reduce_scatter", "all_gather"), nbytes=12 * ALL_REDUCE),
     near_misses={"the step goes up the gradient.": lambda weights, grad: weights + 0.1 * grad.sign()},
+    edge_cases={"part of the mean gradient is zero": {"grad": torch.round}},
     hints=[
         "You need the mean gradient only for your own quarter of the weights: comm.reduce_scatter.",
         "Update weights.chunk(4)[mesh[0].index], then share the result with comm.all_gather.",

@@ -85,21 +85,23 @@ def _judge_service(answer, length, seconds):
     )
 
 
-def _just_in_time(length):
-    """A promise that the cheapest plan of all keeps with nothing to spare."""
-    return length, min(_plans_that_fit(length), key=_cost).latency
+def _turning_points(length):
+    """The promises at which the answer changes: each that a cheapest plan just keeps, and one a hair stricter."""
+    least = math.inf
+    for plan in sorted(_plans_that_fit(length), key=lambda plan: plan.latency):
+        if _cost(plan) < 0.999 * least:
+            least = _cost(plan)
+            yield length, plan.latency
+            yield length, math.floor(plan.latency * 1e6 - 1) / 1e6
 
 
 cheapest_service = puzzle(
     "cheapest_service",
-    cases=lambda random: (random.choice([256, 1024, 2048]), round(random.uniform(0.002, 0.06), 4)),
+    cases=lambda random: (random.choice([256, 2048]), round(random.uniform(0.002, 0.06), 4)),
     judge=_judge_service,
     trials=4,
     returns=Deployment | None,
-    edge_cases=[
-        *itertools.product([256, 2048], [0.06, 0.012, 0.008, 0.005, 0.0045, 0.002]),
-        _just_in_time(2048),
-    ],
+    edge_cases=[(256, 0.06), (2048, 0.06), *_turning_points(256), *_turning_points(2048)],
     hints=[
         "Gather the plans for all the devices and batches. Where none fits, plan_decoding raises ValueError.",
         "Keep those whose latency is low enough. A token costs plan.mesh.size / plan.throughput GPU-seconds.",

@@ -99,7 +99,7 @@ def _compiled(answer):
         try:
             kernel(*arrays)
         except numba.NumbaError as error:
-            raise ValueError(_why_not_compiled(error)) from None
+            raise ValueError(_why_not_compiled(error, plain)) from None
         for name, before, after in zip(("x", "gate", "up"), given, arrays):
             if not np.array_equal(before, after):
                 raise ValueError(f"it changes {name}, which other kernels still need.")
@@ -108,9 +108,10 @@ def _compiled(answer):
     return launch
 
 
-def _why_not_compiled(error):
+def _why_not_compiled(error, function):
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # without Numba's colours
-    line = re.search(r'File ".*", (line \d+):\n(?:.*\n)*?(.*)\n *\^', text)
+    file = re.escape(Path(function.__code__.co_filename).name)
+    line = re.search(rf'File ".*{file}", (line \d+):\n(?:.*\n)*?(.*)\n *\^', text)
     where = f"\n    {line[1]}: {line[2].strip()}" if line else ""
     if "NRT" in text:
         return f"it makes a temporary array. Use loops, and keep the sums in plain numbers.{where}"
