@@ -252,3 +252,17 @@ def test_a_kernel_s_mistakes_have_lines():
         "Numba cannot compile it",
         ": out[0] = torch.tensor(1.0).item()",
     )
+
+
+def test_a_gradient_that_only_some_ranks_get_is_named_with_the_other_wrong_ones(two):
+    mesh = Mesh(tp=2)
+    inputs = {"bias": Layout(mesh, "R", (3,)), "x": Layout(mesh, "R", (3,))}
+    task = Exercise("add", inputs=inputs, output="R", reference=torch.add, budget=Budget())
+
+    def add(bias, x, mesh):
+        return x.detach() + (bias.detach() if mesh["tp"].index else bias)
+
+    message = task.check(add).message
+    assert (
+        "no gradient reaches bias on rank 1, though one does on another" in message and "too: x." in message
+    )

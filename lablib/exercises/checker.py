@@ -159,26 +159,34 @@ class Exercise(Task):
         return wrong + "".join(at(line) for line in exits)
 
     def _wrong_gradient(self, outcomes: list[Outcome], wholes: list[Tensor], close: Close) -> str | None:
+        problems = {}
         for index, (name, layout) in enumerate(self._inputs.items()):
             right = wholes[index].grad
-            if right is None:
-                continue
-            gradients = {}
-            for rank, outcome in enumerate(outcomes):
-                block = settled(layout).shard(right, rank)
-                gradient = outcome.gradients[index]
-                if (
-                    gradient is None and block.any()
-                ):  # for a block that nothing used, none is as good as zeros
-                    return (
-                        f"the values are right, but no gradient reaches {name}. "
-                        "Autograd does not see plain comm calls."
-                    )
-                gradients[rank] = block if gradient is None else gradient
-            problem = explain(f"the gradient of {name}", gradients, right, settled(layout), close)
+            theirs = [outcome.gradients[index] for outcome in outcomes]
+            problem = (
+                None if right is None else _gradient_problem(name, theirs, right, settled(layout), close)
+            )
             if problem:
-                return f"the values are right, but {problem}"
-        return None
+                problems[name] = problem
+        if not problems:
+            return None
+        first, *others = problems
+        too = f" Other gradients are wrong too: {', '.join(others)}." if others else ""
+        return f"the values are right, but {problems[first]}{too}"
+
+
+def _gradient_problem(
+    name: str, theirs: list[Tensor | None], right: Tensor, layout: Layout, close: Close
+) -> str | None:
+    gradients = {}
+    for rank, gradient in enumerate(theirs):
+        block = layout.shard(right, rank)
+        if gradient is None and block.any():  # for a block that nothing used, none is as good as zeros
+            if any(other is not None for other in theirs):
+                return f"no gradient reaches {name} on rank {rank}, though one does on another. Every rank must use it."
+            return f"no gradient reaches {name}. Autograd does not see plain comm calls."
+        gradients[rank] = block if gradient is None else gradient
+    return explain(f"the gradient of {name}", gradients, right, layout, close)
 
 
 def _roughly_equal(a: Tensor, b: Tensor) -> bool:

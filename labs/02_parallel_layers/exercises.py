@@ -21,13 +21,14 @@ READY_MADE = [
 ]
 exercise = partial(Exercise, solutions=SOLUTIONS, forbid=READY_MADE)
 puzzle = partial(Puzzle, solutions=SOLUTIONS)
-MESH = Mesh(4)
+MESH = Mesh(tp=4)  # named, so that mesh["tp"] and mesh[0] both work
+REPLICAS = Mesh(dp=4)
 FLOAT = 8  # bytes: the checker draws float64
 ALL_REDUCE = 1.5 * FLOAT  # what a ring of four sends for each element
 
 
-def on_mesh(**tensors):
-    return {name: Layout(MESH, spec, shape) for name, (spec, *shape) in tensors.items()}
+def on_mesh(mesh=MESH, /, **tensors):
+    return {name: Layout(mesh, spec, shape) for name, (spec, *shape) in tensors.items()}
 
 
 # Column and row layers
@@ -147,7 +148,7 @@ sequence_parallel_block = exercise(
 
 sharded_update = exercise(
     "sharded_update",
-    inputs=on_mesh(weights=("R", 12), grad=("R+P0", 12)),
+    inputs=on_mesh(REPLICAS, weights=("R", 12), grad=("R+P0", 12)),
     output="R",
     reference=lambda weights, grad: weights - 0.1 * (grad / 4).sign(),
     gradients=False,
@@ -162,7 +163,7 @@ sharded_update = exercise(
 
 zero3_linear = exercise(
     "zero3_linear",
-    inputs=on_mesh(x=("S0R", 8, 3), weight=("S0R", 12, 3)),
+    inputs=on_mesh(REPLICAS, x=("S0R", 8, 3), weight=("S0R", 12, 3)),
     output="S0R",
     reference=F.linear,
     budget=Budget(calls=2, nbytes=12 * 3 * ALL_REDUCE),

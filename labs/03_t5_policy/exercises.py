@@ -15,7 +15,7 @@ SOLUTIONS = Path(__file__).with_name("solutions.py")
 READY_MADE = ["lablib.layers", "lablib.policies", "lablib.solver", "torch.distributed.tensor"]
 exercise = partial(Exercise, solutions=SOLUTIONS, forbid=READY_MADE)
 puzzle = partial(Puzzle, solutions=SOLUTIONS)
-MESH = Mesh(4)
+MESH = Mesh(tp=4)
 ALL_REDUCE = 1.5 * 8  # bytes that a ring of four sends for each float64
 
 
@@ -143,7 +143,7 @@ def _norm(split, whole, copies=1):
 
 whole_norm = exercise(
     "whole_norm",
-    inputs=on_mesh(Mesh(3), split=("S0R", 6, 4), whole=("R", 4)),
+    inputs=on_mesh(Mesh(tp=3), split=("S0R", 6, 4), whole=("R", 4)),
     output="",
     reference=_norm,
     gradients=False,

@@ -98,6 +98,8 @@ class Comparison:
         shapes = {}
         for rank in ranks.ranks:
             shape = self._shapes[key][rank]
+            if shape is None and any(self._shapes[key][other] is not None for other in ranks.ranks):
+                return f"{what} never arrives on rank {rank}, though it does on another. Every rank must use its copy."
             if shape is None:
                 return (
                     f"{what} never arrives on rank {rank}. Autograd cannot see a plain comm call, nor past "
