@@ -130,7 +130,7 @@ __all__ = [
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext lablib`: adds `%%ranks`, and lets meshes, layouts and the like draw themselves."""
+    """`%load_ext lablib`: adds `%%ranks`, shortens lablib's errors, and lets layouts and the like draw themselves."""
     from .runtime import magic
 
     magic.register(shell)

@@ -99,7 +99,9 @@ def test_a_fresh_cluster_beside_others(four):
         assert {connection.laddr.ip for connection in rank_0.net_connections()} == {"127.0.0.1"}
         everyone, folder = [*cluster.pids, rank_0.ppid()], cluster._crew._folder
     assert not running(everyone) and not folder.exists()
-    with pytest.raises(RuntimeError, match="closed"):
+    with pytest.raises(
+        RuntimeError, match=r"closed.*inside its `with` block; or start another with Cluster\(2\)"
+    ):
         cluster.run(total)
 
 

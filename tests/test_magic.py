@@ -2,17 +2,23 @@
 
 import os
 import re
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+STARTUP = Path(__file__).parents[1] / "lablib/runtime/startup.py"
+
 
 class Notebook:
     def __init__(self):
-        self.manager, self.client = start_new_kernel(env=os.environ | {"LABLIB_DEVICE": "cpu"})
+        env = os.environ | {"LABLIB_DEVICE": "cpu", "PYTHONSTARTUP": str(STARTUP)}
+        self.manager, self.client = start_new_kernel(env=env)
 
-    def run(self, code, on_message=lambda message: None):
+    def run(self, code, on_message=lambda message: None, cell_id=None):
         """What the cell put out: text, displays, updates to displays, and the error if there was one."""
         self.text, self.displays, self.updates, self.error = "", [], [], None
 
@@ -25,13 +31,20 @@ class Notebook:
                 self.error = content
             on_message(message)
 
+        self.client.session.metadata = {"cellId": cell_id} if cell_id else {}  # as JupyterLab sends it
         self.client.execute_interactive(code, output_hook=collect, timeout=120, stop_on_error=False)
         return self.text
+
+    def fail(self, code):
+        """The error as the learner sees it, without its colours."""
+        self.run(code)
+        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(self.error["traceback"]))
 
 
 @pytest.fixture(scope="module")
 def notebook():
     notebook = Notebook()
+    notebook.after_a_restart = notebook.run("%%ranks\n1")
     notebook.run("%load_ext lablib\nimport lablib, time, torch\nfrom lablib import rank")
     assert "no cluster is running" in notebook.run("%%ranks\n1")
     assert notebook.run("cluster = lablib.Cluster(4)").startswith("4 ranks ready on the CPU")
@@ -132,7 +145,184 @@ def test_a_long_cell_shows_progress_and_can_be_interrupted(notebook):
     assert any("line 4: time.sleep(600)" in update.get("text/plain", "") for update in notebook.updates)
     assert notebook.displays == [{}] and notebook.updates[-1] == {}  # nothing that nbval would compare
     assert notebook.error["ename"] == "KeyboardInterrupt" and notebook.text == "[ranks 0-3] step 1\n"
+    assert notebook.error["traceback"] == [
+        "KeyboardInterrupt: the ranks were interrupted here:",
+        "  ranks 0-3: working",
+        "      cell, line 4: time.sleep(600)",
+        "Their variables are kept, with any changes made so far. You can go on, or run this again.",
+    ]
     assert notebook.run("%%ranks\nprint(kept)") == "[ranks 0-3] 7\n"
+
+
+def mend(notebook, factor):
+    notebook.run(f"def scale(x):\n    return {factor} * x")
+
+
+STEP = "def step(x):\n    return scale(x) + 1"
+CLASS = "class Net:\n    def step(self, x):\n        return scale(x) + 1"
+WAYS_TO_REACH = {
+    "a function of the ranks": ["%%ranks\ndef go(x):\n    return scale(x) + 1"],
+    "a function of the notebook": [STEP, "%%ranks\ngo = step"],
+    "one of each": [STEP, "%%ranks\ngo = lambda x: step(x)"],
+    "a decorated function": [f"@torch.no_grad()\n{STEP}", "%%ranks\ngo = step"],
+    "a class of the ranks": [f"%%ranks\n{CLASS.replace('Net', 'Own')}\ngo = Own().step"],
+    "a class of the notebook": [CLASS, "%%ranks\ngo = Net().step"],
+    "a subclass on the ranks": [CLASS, "%%ranks\nclass Sub(Net): pass\ngo = Sub().step"],
+    "an object that was sent": [CLASS, "cluster['go'] = Net().step"],
+    "an object that was fetched": [CLASS, "%%ranks\nnet = Net()", "cluster['go'] = cluster['net', 0].step"],
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_REACH)
+def test_a_mended_function_runs_however_it_is_reached(notebook, way):
+    mend(notebook, 2)
+    for cell in WAYS_TO_REACH[way]:
+        notebook.run(cell)
+        assert notebook.error is None
+    assert notebook.run("%%ranks\ngo(10)") == "[ranks 0-3] 21\n"
+    mend(notebook, 3)
+    assert notebook.run("%%ranks 0\ngo(10)") == "[rank 0] 31\n"
+    assert notebook.run("%%ranks\ngo(10)") == "[ranks 0-3] 31\n"
+    mend(notebook, 4)
+    assert (
+        notebook.run("import sys\nprint(*cluster.run(lambda: sys.modules['__main__'].go(10)))")
+        == "41 41 41 41\n"
+    )
+
+
+def test_fetching_an_object_leaves_its_class_in_the_notebook_alone(notebook):
+    mend(notebook, 2)
+    notebook.run(f"{CLASS}\ncluster['net'] = Net()\nnet = cluster['net', 0]")
+    mend(notebook, 3)
+    assert notebook.run("print(net.step(10), type(net) is Net)") == "31 True\n"
+
+
+def test_constants_methods_and_late_definitions_follow_too(notebook):
+    notebook.run("%%ranks\ndef go(x):\n    return Late().apply(x)")
+    notebook.run("FACTOR = 2\nclass Late:\n    def apply(self, x):\n        return FACTOR * x")
+    assert notebook.run("%%ranks\nlate = Late()\ngo(10)") == "[ranks 0-3] 20\n"
+    notebook.run("FACTOR = 3")
+    assert notebook.run("%%ranks\ngo(10), late.apply(10)") == "[ranks 0-3] (30, 30)\n"
+    notebook.run("Late.apply = lambda self, x: -x")
+    assert notebook.run("%%ranks\ngo(10), late.apply(10)") == "[ranks 0-3] (-10, -10)\n"
+    notebook.run("%%ranks\ndef go(x):\n    return later(x)")
+    notebook.run("later = abs")
+    assert notebook.run("%%ranks\ngo(-10)") == "[ranks 0-3] 10\n"
+
+
+def test_a_rank_s_own_function_outlasts_a_mend(notebook):
+    notebook.run("def whose():\n    return 'old'\ndef ask():\n    return whose()")
+    notebook.run("%%ranks\nboth = lambda: (whose(), ask())")
+    notebook.run("%%ranks 0\ndef whose():\n    return 'own'")
+    notebook.run("def whose():\n    return 'new'")
+    assert notebook.run("%%ranks\nboth()") == "[rank 0] ('own', 'new')\n[ranks 1-3] ('new', 'new')\n"
+
+
+def test_a_loop_variable_is_no_mend_and_what_cannot_travel_is_no_stale_result(notebook):
+    notebook.run("def turn():\n    return 1")
+    notebook.run("%%ranks\ngo = lambda: turn()")
+    notebook.run("for turn in range(3): pass")
+    assert notebook.run("%%ranks\ngo()") == "[ranks 0-3] 1\n"
+    notebook.run("import threading\nlock = threading.Lock()\ndef turn():\n    return lock")
+    assert notebook.run("%%ranks\n2") == "[ranks 0-3] 2\n"
+    assert "NameError: name 'turn'" in notebook.fail("%%ranks\ngo()")
+
+
+def test_following_costs_no_job_and_holds_no_tensor(notebook):
+    notebook.run(
+        "import weakref\nbig = torch.ones(2)\nseen = weakref.ref(big)\ncluster.run(lambda: big.sum());"
+    )
+    assert notebook.run("del big\nprint(seen())") == "None\n"
+    jobs = "print(cluster._crew.ranks[0]._asked)"
+    before = int(notebook.run(jobs))
+    notebook.run("%%ranks\npass")
+    assert int(notebook.run(jobs)) == before + 1
+
+
+def test_a_missing_name_comes_with_a_next_step(notebook):
+    notebook.run("%%ranks 1-2\nshard = rank()")
+    shown = notebook.fail("shard + 1")
+    assert "'shard' is on ranks 1-2" in shown and "%%ranks" in shown and "cluster['shard', 1]" in shown
+    assert "start this one with %%ranks 1,2" in notebook.fail("%%ranks\nshard")
+    notebook.run("def early():\n    return never_made")
+    for cell in "never_made", "early()", "%%ranks\nnever_made", "%%ranks\nearly()", "cluster.run(early)":
+        assert notebook.fail(cell).count("Run All Above") == 1
+    assert "run the %%ranks cell that makes it" in notebook.fail("cluster['never_made']")
+    notebook.run("%%ranks\ngo = lambda: unsent")
+    notebook.run("unsent = 1")
+    assert "cluster['unsent'] = unsent" in notebook.fail("%%ranks\ngo()")
+
+
+@pytest.mark.parametrize("above", ["# a comment", "\n# two\n\n# comments", "import math"])
+def test_ranks_below_the_first_line_is_explained(notebook, above):
+    text = notebook.run(f"{above}\n%%ranks 0\nprint('body')")
+    assert "must be the cell's first line" in text and "body" not in text
+
+
+def test_ranks_after_a_restart_is_explained(notebook):
+    assert "%load_ext lablib" in notebook.after_a_restart and "Run All Above" in notebook.after_a_restart
+    code = f"import runpy; print([n for n in runpy.run_path({str(STARTUP)!r}) if n[:2] != '__'])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "lablib.Layout(lablib.Mesh((2, 2)), 'S0S0', (4, 4))",
+        "lablib.Schedule(['F0 B0 F1 B1', 'F0 F1 B0 B1'])",
+        "%%ranks 0\ntorch.distributed.barrier()",
+        "%%ranks\nlablib.Mesh(0)",
+    ],
+)
+def test_a_deliberate_error_looks_live_as_it_is_saved(notebook, cell):
+    shown = notebook.fail(cell)
+    assert (
+        notebook.error["traceback"] == f"{notebook.error['ename']}: {notebook.error['evalue']}".splitlines()
+    )
+    assert ".py" not in shown
+
+
+@pytest.mark.parametrize("cell", ["build()", "%%ranks\nbuild()", "for _ in [1]:\n    cluster.run(build)"])
+def test_a_short_error_keeps_the_user_s_frames_and_tb_shows_the_rest(notebook, cell):
+    notebook.run("def build():\n    return lablib.Layout(lablib.Mesh((2, 2)), 'S0S0', (4, 4))")
+    shown = notebook.fail(cell)
+    assert "line 2, in build\n    return lablib.Layout(" in shown and cell.split()[-1] in shown
+    assert ".py" not in shown and "<string>" not in shown
+    assert "sharding/spec.py" in notebook.fail("%tb")
+
+
+def test_other_errors_are_shown_as_ipython_shows_them(notebook):
+    assert "----> 1 1 / 0" in notebook.fail("1 / 0")
+    shown = notebook.fail("x = (")
+    assert "SyntaxError" in shown and "IPython" not in shown
+    assert "----> 2" in notebook.fail("import numpy\nnumpy.random.seed(-1)")  # its last frames are Cython's
+    assert "torch/nn/modules/linear.py" in notebook.fail("%%ranks 0\ntorch.nn.Linear(2, 2)(torch.ones(3))")
+
+
+def test_a_cell_that_is_run_again_closes_the_clusters_that_it_made(notebook):
+    def closed(names):
+        return notebook.run(f"print(*('closed' in repr(c) for c in [{names}]))").split()
+
+    notebook.run("a = lablib.Cluster(1)\nb = lablib.Cluster(1)", cell_id="start")
+    assert closed("a, b, cluster") == ["False", "False", "False"]
+    notebook.run("lablib.Cluster(0)", cell_id="start")  # a refusal costs nothing
+    assert closed("a, b") == ["False", "False"]
+    notebook.run("c = lablib.Cluster(2)", cell_id="start")
+    assert closed("a, b, c, cluster") == ["True", "True", "False", "False"]
+    assert "its cell was run again" in notebook.fail("a.run(rank)")
+    notebook.run("c.close()")
+    assert "Run the cell that started it again" in notebook.fail("%%ranks on c\n1")
+
+
+@pytest.mark.full
+def test_without_ids_a_cell_is_known_by_its_text_and_a_check_s_cluster_closes_none(notebook):
+    notebook.run("made = []\nfrom lablib.exercises import cluster_of")
+    for _ in range(2):
+        notebook.run("made.append(lablib.Cluster(1))")
+    for cell in "made.append(lablib.Cluster(1))", "with cluster_of(3): pass":
+        notebook.run(cell, cell_id="another")
+    assert notebook.run("print(*('closed' in repr(c) for c in made))") == "True False False\n"
+    notebook.run("for c in made: c.close()")
 
 
 def test_starting_again_after_an_error_ends_the_old_ranks(notebook):

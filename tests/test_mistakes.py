@@ -278,6 +278,32 @@ def test_an_interrupt_keeps_the_ranks_and_leaves_no_stale_reply(two, tmp_path, d
     assert two.run(lambda: 1) == [1, 1]
 
 
+def test_an_interrupt_says_where_each_rank_was(four):
+    def work():
+        if rank() == 0:
+            dist.barrier()
+        elif rank() == 1:
+            time.sleep(60)
+
+    def all_have_reported():
+        waiting, working, *others = four._crew.ranks
+        sleeps = any("sleep" in line for line in working.status.lines)
+        return waiting.status.call and sleeps and not any(other.busy for other in others)
+
+    four.run(int)  # forgets the reports of earlier tests
+    interrupt_when(all_have_reported)
+    lines = str(fails(four, work, KeyboardInterrupt)).splitlines()
+    assert lines[1].startswith("  rank 0: waiting in barrier") and lines[2].endswith("dist.barrier()")
+    assert lines[3] == "  rank 1: working" and lines[4].endswith("time.sleep(60)")
+    assert lines[5] == "  ranks 2-3: finished" and lines[6].startswith("Their variables are kept")
+
+
+def test_a_refusal_on_a_rank_is_short_and_its_cause_has_lablib_s_frames(two):
+    error = fails(two, lambda: Mesh(0), RankError)
+    assert "Mesh(0)" in str(error) and "comm/mesh.py" not in str(error)
+    assert "comm/mesh.py" in str(error.__cause__)
+
+
 def test_a_rank_that_is_connecting_to_a_group_can_be_interrupted(two, tmp_path):
     def work():
         if rank() == 1:  # it has agreed to make the group, and gets no further
@@ -319,7 +345,9 @@ def test_a_wait_that_ends_in_a_copy_works_in_any_mode(two, mode):
 def test_a_rank_that_cannot_be_interrupted_is_replaced(two, tmp_path):
     pids, two["kept"] = two.pids, 1
     interrupt_when((tmp_path / "1").exists)
-    with pytest.raises(KeyboardInterrupt, match="Rank 1 could not be interrupted.*variables are lost"):
+    with pytest.raises(
+        KeyboardInterrupt, match="Rank 1 could not be interrupted.*variables are lost.*\nThe other"
+    ):
         two.run(lambda: rank() and ((tmp_path / "1").touch(), sum(range(10**13))))
     assert running(pids) == pids[:1] and two["kept", 0] == 1 and healthy(two)
 

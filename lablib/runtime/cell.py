@@ -11,12 +11,10 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from . import wire
+from .borrowing import borrow
 from .output import bounded
 from .tracebacks import defines_code
 from .worker import Worker
-
-_borrowed: dict[str, Any] = {}
 
 
 class _Publisher(DisplayPublisher):
@@ -42,13 +40,11 @@ def _shell() -> Any:
     return shell
 
 
-def run_cell(source: str, filename: str, code: dict[str, bytes], data: list[str]) -> None:
-    """`code` holds the notebook's modules, functions and classes that the cell names; `data`, its other names."""
+def run_cell(source: str, filename: str, names: set[str], code: dict[str, bytes]) -> None:
+    """`code` holds the notebook's modules, functions and classes among the `names` that the cell reads."""
     shell = _shell()
     variables = vars(sys.modules["__main__"])
-    for name, pickled in code.items():
-        if name not in variables or variables[name] is _borrowed.get(name, _borrowed):  # the rank's own wins
-            variables[name] = _borrowed[name] = wire.loads(pickled, Worker.current.device)
+    borrow(names, code)
 
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     tree: Any = compile(source, "<cell>", "exec", ast.PyCF_ONLY_AST)
@@ -60,13 +56,6 @@ def run_cell(source: str, filename: str, code: dict[str, bytes], data: list[str]
             value = eval(compile(ast.Expression(last.value), filename, "eval"), variables)
             if value is not None and (bundle := shell.display_formatter.format(value))[0]:
                 Worker.current.send("result", bounded(*bundle))
-    except NameError as error:
-        if error.name in data:
-            error.add_note(
-                f"The notebook has it, the ranks do not. Send it: cluster[{error.name!r}] = {error.name}"
-            )
-        raise
-    else:
         if not defines_code(source):
             linecache.cache.pop(filename, None)
     finally:

@@ -12,7 +12,7 @@ import torch
 from ..transport import shared, world
 from . import host, worker
 from .crew import Crew
-from .output import in_notebook
+from .notebook import CellRun, in_notebook, running_cell
 
 T = TypeVar("T")
 _MAX_THREADS = 1024
@@ -30,7 +30,11 @@ class Cluster:
     threads: CPU threads per rank. By default the cores are divided among the ranks.
     preload: modules to import once, before the ranks are forked, instead of once on each.
     quiet: do not say which device was chosen.
+
+    In a notebook, it closes the clusters that earlier runs of the same cell made.
     """
+
+    _is_temporary = False
 
     def __init__(
         self,
@@ -44,6 +48,9 @@ class Cluster:
     ) -> None:
         _check(size, timeout, threads)
         gpus = world.choose_gpus(size, device)
+        self._origin = None if self._is_temporary else running_cell()
+        _close_earlier_runs(self._origin)
+        host.check_room_for(size)
         threads = threads or max(1, host.cores() // size)
         self.size = size
         self.device = "cuda" if gpus else "cpu"
@@ -51,7 +58,8 @@ class Cluster:
         self._crew = Crew(size, gpus, threads, timeout, modules)
         weakref.finalize(self, self._crew.close)
         _started[:] = [ref for ref in _started if ref()] + [weakref.ref(self)]
-        _kept[:] = [self]
+        if not self._is_temporary:
+            _kept[:] = [self]
         if not quiet:
             short_cut = not gpus and self.run(shared.has_mail)[0]
             words = _announcement(size, gpus, threads, device, short_cut)
@@ -84,7 +92,13 @@ class Cluster:
         found = self._crew.call(ranks, worker.get_variable, name)
         lacking = [rank for rank, values in zip(ranks, found) if not values]
         if lacking:
-            hint = f"; fetch one rank's with cluster[{name!r}, rank]" if any(found) else ""
+            holders = self._crew.holders(name)
+            if holders:
+                hint = f"; fetch one rank's with cluster[{name!r}, {holders[0]}]"
+            elif in_notebook():
+                hint = "; check its spelling, or first run the %%ranks cell that makes it"
+            else:
+                hint = ""
             raise KeyError(f"there is no variable {name!r} on {world.name_ranks(lacking)}{hint}")
         return found[0][0] if isinstance(key, tuple) else [values[0] for values in found]
 
@@ -113,10 +127,21 @@ class Cluster:
         )
 
 
+class _Temporary(Cluster):
+    """lablib's own, for one occasion. It displaces none of the notebook's, named or not."""
+
+    _is_temporary = True
+
+
+def open_clusters() -> list[Cluster]:
+    """Newest first."""
+    clusters = [ref() for ref in reversed(_started)]
+    return [cluster for cluster in clusters if cluster and not cluster._crew.closed]
+
+
 def current_cluster(size: int | None = None) -> Cluster | None:
     """The newest cluster that is still open, or the newest of that size."""
-    clusters = (cluster for ref in reversed(_started) if (cluster := ref()) and not cluster._crew.closed)
-    return next((cluster for cluster in clusters if size in (None, cluster.size)), None)
+    return next((cluster for cluster in open_clusters() if size in (None, cluster.size)), None)
 
 
 @contextmanager
@@ -126,10 +151,16 @@ def cluster_of(size: int) -> Iterator[Cluster]:
     if running is not None:
         yield running
         return
-    kept = list(_kept)
-    with Cluster(size, quiet=True) as temporary:
-        _kept[:] = kept  # ours must not displace a notebook's unnamed cluster
+    with _Temporary(size, quiet=True) as temporary:
         yield temporary
+
+
+def _close_earlier_runs(now: CellRun | None) -> None:
+    for cluster in open_clusters():
+        then = cluster._origin
+        if now and then and then.cell == now.cell and then.run != now.run:
+            cluster._crew.superseded = True
+            cluster.close()
 
 
 def _check(size: int, timeout: float, threads: int | None) -> None:
@@ -145,7 +176,6 @@ def _check(size: int, timeout: float, threads: int | None) -> None:
     most = max(_MAX_THREADS, host.cores())
     if (threads or 1) > most:
         raise ValueError(f"a rank has at most {most} threads, not {threads}; leave it out to share the cores")
-    host.check_room_for(size)
 
 
 def _announcement(size: int, gpus: int, threads: int, asked: str, short_cut: bool = False) -> str:

@@ -1,5 +1,6 @@
 """The ranks of one cluster: hand them a job, watch it, and bring them back to order when it fails."""
 
+import functools
 import os
 import queue
 import secrets
@@ -21,6 +22,7 @@ from . import diagnosis, wire, worker
 from .board import Board, missing
 from .errors import RankError
 from .keeper import Keeper
+from .lending import Lender
 from .link import TooLarge
 from .output import Progress, cut
 from .remote import Remote
@@ -34,6 +36,8 @@ class Crew:
     def __init__(self, size: int, gpus: int, threads: int, timeout: float, preload: list[str]) -> None:
         self.ranks: list[Remote] = []
         self.closed = False
+        self.superseded = False  # closed by another run of the cell that made it
+        self.lender = Lender()
         self._owner = os.getpid()
         self._timeout = timeout
         self._lock = threading.Lock()
@@ -56,8 +60,16 @@ class Crew:
         wrong = [rank for rank in ranks if rank not in range(size)]
         if wrong:
             raise IndexError(f"this cluster has {name_ranks(range(size))}, so no rank {wrong[0]!r}")
+        self.lender.renew(functools.partial(self._call, range(size)))
+        return self._call(ranks, fn, *args, **kwargs)
+
+    def holders(self, name: str) -> list[int]:
+        """The ranks that have this variable."""
+        return [remote.rank for remote in self.ranks if name in remote.names]
+
+    def _call(self, ranks: Sequence[int], fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         try:
-            payload = wire.dumps((fn, args, kwargs))
+            payload = self.lender.pack((fn, args, kwargs))
         except MemoryError as error:
             advice = "Send it in parts, or make it on the ranks."
             raise ValueError(f"cannot send this to the ranks: {error}. {advice}") from None
@@ -66,7 +78,7 @@ class Crew:
             raise TypeError(f"cannot send this to the ranks: {cut(str(error))}. {advice}") from error
         with self._lock:
             if self.closed:
-                raise RuntimeError(f"this cluster is closed; start another with Cluster({size})")
+                raise RuntimeError(diagnosis.closed(len(self.ranks), self.superseded))
             results = self._run(payload, ranks)
         try:
             return [wire.loads(results.pop(0), torch.device("cpu")) for _ in ranks]
@@ -94,8 +106,15 @@ class Crew:
                 remote.begin(payload)
             self._watch(remotes, progress)
             results = [remote.result for remote in remotes]
+        except KeyboardInterrupt as error:
+            where = diagnosis.interruption(chosen, {r.rank: r.status for r in remotes if r.busy})
+            losses = self._repair()
+            kept = [] if self.closed else diagnosis.still_kept(len(self.ranks), len(losses))
+            error.args = ("\n".join([where, *losses, *kept]),)
+            raise
         except BaseException as error:
-            if not self._in_order() and (losses := self._recover()):
+            losses = self._repair()
+            if losses:
                 error.args = ("\n".join([*map(str, error.args), *losses]),)
             raise
         finally:
@@ -109,10 +128,11 @@ class Crew:
             remote.result = b""
         return results
 
-    def _in_order(self) -> bool:
-        """Is nothing running, pending or broken? Then an ordinary exception needs no repair."""
+    def _repair(self) -> list[str]:
+        """Recover, unless nothing is running, pending or broken, as after an ordinary exception."""
         idle = all(remote.alive and not remote.busy and remote.reply.connected for remote in self.ranks)
-        return self.closed or (idle and self._board.peek() == [])
+        in_order = self.closed or (idle and self._board.peek() == [])
+        return [] if in_order else self._recover()
 
     def _watch(self, remotes: list[Remote], progress: Progress) -> None:
         """Return when all have succeeded. Raise as soon as it is clear what went wrong."""
@@ -232,6 +252,7 @@ class Crew:
         if self.closed or os.getpid() != self._owner:  # a forked child must leave its parent's ranks alone
             return
         self.closed = True
+        self.lender = Lender()  # it may hold some of the notebook's data
         with _uninterrupted():
             for remote in self.ranks:
                 remote.close()

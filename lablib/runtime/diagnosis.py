@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from ..transport.calls import Call
 from ..transport.world import name_ranks
 from .board import Entry, disagreement, has_sender, is_open_ended, missing
-from .errors import DeadlockError, RankError
+from .errors import DeadlockError, RankError, WholeTraceback
 from .guard import Status
+from .notebook import in_notebook
+from .output import fold
 from .worker import Reply
 
 _SETTLED = 0.3  # seconds in a known call before we call it waiting
@@ -70,11 +72,8 @@ class Scene:
             return f"rank {rank} {'has finished' if rank in self.chosen else 'did not run this cell'}"
         status = self.running[rank]
         call = self.pending(rank) or status.call
-        lines = list(status.lines[:1])
-        if status.lines[1:] and status.lines[-1].startswith("cell"):
-            lines.append(f"called from {status.lines[-1]}")
         doing = f"waits in {call}" if call else "is stopped" if status.stopped else "is still working"
-        return "\n      ".join([f"rank {rank} {doing}", *lines])
+        return "\n      ".join([f"rank {rank} {doing}", *_lines(status)])
 
     def report(self, headline: str, advice: str) -> str:
         return "\n".join([headline, *(f"  {self.line(rank)}" for rank in range(self.size)), advice])
@@ -188,7 +187,53 @@ def failure(replies: Mapping[int, Reply]) -> RankError:
     """The first exception. Ranks that raised the very same one are named together, in rank order."""
     first = min(replies.values(), key=lambda reply: reply.time)
     same = sorted(rank for rank, reply in replies.items() if reply.error == first.error)
-    return RankError(same[0], f"{name_ranks(same)} raised an exception.\n{first.error}")
+    error = RankError(same[0], f"{name_ranks(same)} raised an exception.\n{first.error}")
+    error._missing = first.missing
+    if first.whole_error not in ("", first.error):
+        error.__cause__ = WholeTraceback(f"on rank {same[0]}:\n{first.whole_error}")
+    return error
+
+
+def interruption(chosen: Collection[int], running: Mapping[int, Status]) -> str:
+    """Where the ranks were when their owner was interrupted. Those that were at one place share a line."""
+    places = dict.fromkeys(chosen, "finished")
+    for rank, status in running.items():
+        doing = f"waiting in {status.call}" if status.call else "working"
+        places[rank] = "\n      ".join([doing, *_lines(status)])
+    lines = [f"  {name_ranks(ranks)}: {place}" for ranks, place in fold(places)]
+    return "\n".join(["the ranks were interrupted here:", *lines])
+
+
+def still_kept(size: int, lost: int) -> list[str]:
+    if lost == size:
+        return []
+    whose = "The other ranks'" if lost else "Their"
+    return [f"{whose} variables are kept, with any changes made so far. You can go on, or run this again."]
+
+
+def closed(size: int, superseded: bool) -> str:
+    if superseded:
+        return (
+            "this cluster is closed, because its cell was run again and made a new one. Use that one: "
+            "run the cells from there down to this one, so that they take it up and give it its variables."
+        )
+    if in_notebook():
+        return (
+            "this cluster is closed, and its ranks' variables are gone. Run the cell that started it again, "
+            "and then the cells from there down to this one, except any that closes it."
+        )
+    return (
+        "this cluster is closed, and its ranks' variables are gone. Use it before close() or inside its "
+        f"`with` block; or start another with Cluster({size}), and make or send the variables again."
+    )
+
+
+def _lines(status: Status) -> list[str]:
+    """The user's innermost line, and the cell's line that led to it."""
+    lines = list(status.lines[:1])
+    if status.lines[1:] and status.lines[-1].startswith("cell"):
+        lines.append(f"called from {status.lines[-1]}")
+    return lines
 
 
 def how_it_died(exit_code: int) -> str:

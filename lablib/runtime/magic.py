@@ -1,18 +1,22 @@
 """`%%ranks`: run a notebook cell on the ranks."""
 
 import ast
-import inspect
 import re
 import zlib
-from contextlib import suppress
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from . import wire
+from . import advice
 from .cell import run_cell
 from .cluster import Cluster, current_cluster
+from .errors import RankError
+
+_START = (
+    "Run the cell that starts one, such as cluster = Cluster(4). New ranks have no variables, "
+    "so then run the cells from there down to this one."
+)
 
 
 def register(shell: InteractiveShell) -> None:
@@ -28,20 +32,30 @@ def register(shell: InteractiveShell) -> None:
         # Blank lines stand in for those that IPython strips, so that line numbers match the editor's.
         blank = len(cell[: len(cell) - len(cell.lstrip())].split("\n"))
         source = "\n" * blank + shell.transform_cell(cell)
-        names = _names_read(source)
-        theirs = {n: shell.user_ns[n] for n in names if n in shell.user_ns and n not in shell.user_ns_hidden}
-        code = {}
-        for name, value in theirs.items():
-            if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
-                with suppress(Exception):  # then it counts as data, and the error says how to send it
-                    code[name] = wire.dumps(value)
-        crew = cluster._crew
-        data = list(theirs - code.keys())
-        del cluster, theirs  # a traceback that the notebook remembers must not keep them alive
+        names = _names_read(source).difference(shell.user_ns_hidden)
+        code = cluster._crew.lender.pack_code(names)
         # Ranks may keep a cell's source for tracebacks. Named by its text, a cell that is run again adds nothing.
-        crew.call(chosen, run_cell, source, f"<ranks-cell-{zlib.crc32(source.encode())}>", code, data)
+        filename = f"<ranks-cell-{zlib.crc32(source.encode())}>"
+        try:
+            cluster._crew.call(chosen, run_cell, source, filename, names, code)
+        except RankError as error:
+            if error._missing:
+                error.args = (f"{error}\n{advice.missing_on_ranks(error._missing, cluster)}",)
+            raise
+        finally:
+            del cluster  # a traceback that the notebook remembers must not keep it alive
+
+    @no_var_expand
+    def misplaced(line: str) -> None:
+        """Below a cell's first line, IPython reads %%ranks as a line magic of this name."""
+        raise UsageError(
+            "%%ranks must be the cell's first line, even before comments, so nothing ran on the ranks. "
+            "Move it to the top, or move what is above it to a cell of its own."
+        )
 
     shell.register_magic_function(ranks, "cell")
+    shell.register_magic_function(misplaced, "line", "%ranks")
+    advice.register(shell)
 
 
 def _names_read(source: str) -> set[str]:
@@ -61,8 +75,8 @@ def _parse(line: str, variables: dict[str, object]) -> tuple[Cluster, list[int]]
         )
     cluster = variables.get(match[2]) if match[2] else current_cluster()
     if not isinstance(cluster, Cluster):
-        start = "Start ranks first: cluster = Cluster(4)"
-        raise UsageError(f"{match[2]} is not a Cluster." if match[2] else f"no cluster is running. {start}")
+        problem = f"{match[2]} is not a Cluster." if match[2] else "no cluster is running."
+        raise UsageError(f"{problem} {_START}")
     bounds = [[int(n) for n in part.split("-")] for part in re.findall(span, match[1] or "")]
     if any(not ends[0] <= ends[-1] < cluster.size for ends in bounds):
         raise UsageError(f"'{match[1]}' does not fit this cluster, whose ranks are 0 to {cluster.size - 1}.")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..transport.world import name_ranks
+from .notebook import in_notebook
 
 HEAD, TAIL = 20_000, 2_000  # characters kept from the start and the end of a rank's text
 MAX_DISPLAYS = 20  # figures and the like, per rank
@@ -117,11 +118,6 @@ def fold(by_rank: Mapping[int, Any]) -> list[tuple[list[int], Any]]:
 def _labelled(ranks: Iterable[int], text: str) -> str:
     label = f"[{name_ranks(ranks)}]"
     return "".join(f"{label} {line}".rstrip() + "\n" for line in text.removesuffix("\n").split("\n"))
-
-
-def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
 
 
 def show(outputs: Mapping[int, Output]) -> None:

@@ -32,6 +32,7 @@ class Remote:
         self.alive = True
         self.output = Output()
         self.reply = Reply()
+        self.names: tuple[str, ...] = ()  # of its variables, after its last job
         self.result: bytes | link.TooLarge = b""
         self._status = Status()
         self._heard = time.monotonic()
@@ -117,6 +118,7 @@ class Remote:
             self._status, self._heard = content, time.monotonic()
         elif isinstance(content, Reply):
             self.reply = content
+            self.names = content.names
             self.result = result
             self._answered += 1
             self._news.put(None)

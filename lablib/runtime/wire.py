@@ -1,12 +1,15 @@
 """Values and functions as bytes, for the trip between a cluster's owner and its own ranks."""
 
 import builtins
+import functools
 import io
 import marshal
 import pickle
 import pkgutil
 import sys
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -19,13 +22,19 @@ from .views import Stored, trimmed
 _TIED_TO_RANKS = {"DTensor": ".full_tensor() or .to_local()", "DistributedDataParallel": ".module"}
 _OFFSET = 8  # the first bytes, which say where the tensors begin
 
+Recipe = tuple[Any, ...]  # as __reduce__ gives: a function, its arguments, the state, and last what sets that
+Adapter = Callable[[types.FunctionType | type, Recipe], Recipe]
+_originals: weakref.WeakSet[type] = weakref.WeakSet()  # classes that were defined here, and sent whole
+_copies: weakref.WeakSet[type] = weakref.WeakSet()
+
 
 class _Pickler(cloudpickle.Pickler):
     """It sets tensors aside: only when all are known can we tell which parts of their storage are needed."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, adapt: Adapter | None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.stored: list[Stored] = []
+        self._adapt = adapt
 
     def reducer_override(self, obj: Any) -> Any:
         bare_tensor = type(obj) is torch.Tensor and not vars(obj)
@@ -47,7 +56,21 @@ class _Pickler(cloudpickle.Pickler):
             )
         if isinstance(obj, torch.Tensor):
             return _around_a_bare_tensor(obj)
-        return super().reducer_override(obj)
+        recipe = super().reducer_override(obj)
+        if recipe is NotImplemented or len(recipe) < 6:  # it is no function or class that travels whole
+            return recipe
+        if isinstance(obj, type):
+            if obj not in _copies:
+                _originals.add(obj)
+            recipe = *recipe[:5], functools.partial(_fill_class, recipe[5])
+        return self._adapt(obj, recipe) if self._adapt else recipe
+
+
+def _fill_class(fill: Callable[[type, object], object], kind: type, state: object) -> None:
+    """A class that comes home keeps its own methods. Their copies would never see a global change again."""
+    if kind not in _originals:
+        _copies.add(kind)
+        fill(kind, state)
 
 
 def _around_a_bare_tensor(x: torch.Tensor) -> Any:
@@ -79,11 +102,14 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def dumps(value: Any) -> bytes:
-    """cloudpickle sends a notebook's functions whole; torch.save keeps tensors that share memory shared."""
+def dumps(value: Any, adapt: Adapter | None = None) -> bytes:
+    """cloudpickle sends a notebook's functions whole; torch.save keeps tensors that share memory shared.
+
+    `adapt` sees each function and class that travels whole, and may change how it is rebuilt.
+    """
     buffer = io.BytesIO()
     buffer.seek(_OFFSET)
-    pickler = _Pickler(buffer)
+    pickler = _Pickler(buffer, adapt)
     try:
         pickler.dump(value)
         tensors_at = buffer.tell()

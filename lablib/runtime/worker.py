@@ -24,7 +24,7 @@ import torch.distributed as dist
 from ..transport import shared, world
 from . import link, wire
 from .network import Network
-from .tracebacks import format_error
+from .tracebacks import format_error, is_deliberate, missing_variable
 
 HEARTBEAT = 0.1  # seconds between a busy rank's reports
 _PIECE = 1 << 18  # characters of a print in one message, so that the owner never needs room for more
@@ -52,6 +52,9 @@ class Reply(NamedTuple):
     error: str | None = None
     time: float = 0.0
     connected: bool = True  # False if its process groups must be made again
+    whole_error: str = ""  # if `error` leaves out lablib's frames
+    missing: str | None = None  # the variable that it lacked
+    names: tuple[str, ...] = ()  # of its variables, so that advice about them needs no further job
 
 
 class Worker:
@@ -90,11 +93,13 @@ class Worker:
                 result = self._run(*order)
             except BaseException as error:
                 self._running = False
-                reply = Reply(error=format_error(error), time=time.time())
+                reply = _failure(error)
             del order
             self._answered += 1
             broken = self.network.guard is None or self.network.guard.broken or not shared.in_step()
-            self.send("reply", reply._replace(connected=dist.is_initialized() and not broken), result)
+            connected = dist.is_initialized() and not broken
+            names = tuple(vars(sys.modules["__main__"]))
+            self.send("reply", reply._replace(connected=connected, names=names), result)
             del result
         vars(sys.modules["__main__"]).clear()  # closes, and so flushes, the user's files
         gc.collect()
@@ -180,6 +185,11 @@ class Worker:
         if main and self._interrupt_owed:
             self._interrupt_owed = False
             self._on_interrupt()
+
+
+def _failure(error: BaseException) -> Reply:
+    whole = format_error(error, whole=True) if is_deliberate(error) else ""
+    return Reply(format_error(error), time.time(), whole_error=whole, missing=missing_variable(error))
 
 
 class _Stream(io.TextIOBase):
