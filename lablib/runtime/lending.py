@@ -10,6 +10,7 @@ from . import borrowing, notebook, wire
 from .borrowing import globals_read, is_code
 
 _ABSENT = object()
+_METHODS = (FunctionType, staticmethod, classmethod, property)
 
 
 class _Version:
@@ -17,18 +18,19 @@ class _Version:
 
     def __init__(self, value: object) -> None:
         self.is_code = is_code(value)
-        self._parts = [_reference(part) for part in _parts(value)]
+        self._value = _reference(value)
+        self._type = type(value)  # tells None from a reference that has died
+        self._methods = _methods(value)
 
     def matches(self, value: object) -> bool:
-        parts = _parts(value)
-        return len(parts) == len(self._parts) and all(old() is new for old, new in zip(self._parts, parts))
+        return self._value() is value and self._type is type(value) and self._methods == _methods(value)
 
 
-def _parts(value: object) -> list[object]:
-    """The type tells None from a dead reference. A class also changes if it is given another method."""
-    is_users_class = isinstance(value, type) and value.__module__ == "__main__"
-    methods = filter(is_code, vars(value).values()) if is_users_class else ()
-    return [type(value), value, *methods]
+def _methods(value: object) -> list[object]:
+    """One of the notebook's classes also changes if it is given another method."""
+    if isinstance(value, type) and value.__module__ == "__main__":
+        return [method for method in vars(value).values() if isinstance(method, _METHODS)]
+    return []
 
 
 def _reference(value: object) -> Callable[[], object]:

@@ -101,8 +101,8 @@ def _is_a_whole_cell(error: BaseException) -> bool:
 
 
 def _is_users(frame: FrameSummary) -> bool:
-    from_a_dataclass = frame.filename == "<string>" and frame.name == "__init__"
-    return _label(frame.filename) is not None and not from_a_dataclass
+    is_generated = frame.filename == "<string>"  # as a dataclass's __init__ is
+    return _label(frame.filename) is not None and not is_generated
 
 
 def _is_outside_runtime(frame: FrameSummary) -> bool:
