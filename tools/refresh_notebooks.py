@@ -27,8 +27,6 @@ def refresh(path: Path) -> None:
             noise = unchecked and (output.get("name") == "stderr" or was_widget)
             if noise or output.get("data") == {}:
                 continue
-            if output.output_type == "error":  # a traceback would name this machine's folders
-                output.traceback = f"{output.ename}: {output.evalue}".splitlines()
             if kept and output.output_type == "stream" and kept[-1].get("name") == output.name:
                 kept[-1].text += output.text
             else:

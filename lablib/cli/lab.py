@@ -99,7 +99,8 @@ def _start_jupyterlab(folder: Path, args: Namespace) -> None:
     options += ["--allow-root"] * (os.geteuid() == 0)  # as in most containers
     # Kernels and terminals must find this environment first, even if it has not been activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    environment = {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, "PATH": path}
+    startup = str(Path(__file__).parents[1] / "runtime" / "startup.py")  # it explains %%ranks in a new kernel
+    environment = {"JUPYTER_PREFER_ENV_PATH": "1", "PYTHONSTARTUP": startup, **os.environ, "PATH": path}
     # JupyterLab takes this process's place, so Ctrl-C reaches it and nothing is left behind.
     # It runs as a script, so that the server does not load torch; -P keeps the script's neighbours off its path.
     server = str(Path(__file__).with_name("server.py"))
