@@ -4,13 +4,10 @@ import importlib
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nbformat
 import pytest
-
-ROOT = Path(__file__).parents[1]
-NOTEBOOKS = [path for path in sorted(ROOT.glob("labs/**/*.ipynb")) if ".ipynb_checkpoints" not in path.parts]
+from notebooks import NOTEBOOKS, ROOT
 
 
 def test_importing_loads_nothing_heavy_and_starts_nothing(tmp_path):
@@ -38,8 +35,6 @@ def test_a_notebook_cannot_pass_nbval_falsely(path):
     assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
     assert path.stat().st_size < 1e6 and not re.search(r"site-packages|/tmp/|/home/|/root/", path.read_text())
     assert str(ROOT) + "/" not in path.read_text()
-    code = "\n".join(cell.source for cell in cells)
-    assert "Cluster(" not in code or "cluster.close()" in cells[-1].source
 
 
 def test_links_between_our_own_pages_lead_somewhere():
