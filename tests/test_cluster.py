@@ -212,3 +212,41 @@ def test_nothing_outlives_a_killed_owner(tmp_path, state):
         finally:
             owner.send_signal(signal.SIGKILL)
     assert eventually(lambda: not running(pids) and not list((tmp_path / "tmp").iterdir()))
+
+
+LOOK_AT_A_MOVING_STACK = """
+import gc, threading, time
+from lablib.transport.sites import main_frame, user_lines
+
+at_the_bottom = threading.Event()
+
+def dive(depth):
+    if depth:
+        return dive(depth - 1)
+    at_the_bottom.set()
+    time.sleep(0.005)
+    at_the_bottom.clear()
+
+def look():
+    for _ in range(20):
+        at_the_bottom.wait()
+        user_lines(main_frame())
+    print("looked")
+
+def slow_finalizer(*_):
+    if threading.current_thread() is looker:
+        time.sleep(0.002)
+
+looker = threading.Thread(target=look)
+gc.freeze()
+gc.callbacks.append(slow_finalizer)
+gc.set_threshold(1)
+looker.start()
+while looker.is_alive():
+    dive(400)
+    time.sleep(0.01)
+"""
+
+
+def test_a_rank_survives_a_look_at_its_stack_during_a_collection():
+    assert subprocess.check_output([sys.executable, "-c", LOOK_AT_A_MOVING_STACK], text=True) == "looked\n"

@@ -1,7 +1,6 @@
 """On a rank: post each call on the board, hold back the ones that would crash, and know what we wait for."""
 
 import os
-import sys
 import threading
 import time
 import traceback
@@ -14,7 +13,7 @@ import torch
 
 from ..transport import tap, world
 from ..transport.calls import Call
-from ..transport.sites import user_lines
+from ..transport.sites import main_frame, user_lines
 from ..transport.torch_internals import sender_of
 from .board import Board, Entry, disagreement, has_sender, is_open_ended
 
@@ -101,7 +100,7 @@ class Guard(tap.Watcher):
         """Asked from another thread, a few times a second."""
         main = threading.main_thread().ident
         now = time.monotonic()
-        frame = sys._current_frames().get(main or 0)
+        frame = main_frame()
         lines = tuple(user_lines(frame))
         files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else [""]
         wrapped = any(name.startswith(_WRAPPERS) for name in files)

@@ -1,10 +1,13 @@
 """Which line of the user's own code is running?"""
 
 import functools
+import gc
 import linecache
 import os
 import re
+import sys
 import sysconfig
+import threading
 from pathlib import Path
 from types import FrameType
 
@@ -26,6 +29,23 @@ def _label(filename: str) -> str | None:
         return "cell"
     library = filename.startswith(_LIBRARIES) or "site-packages" in filename
     return None if library else os.path.basename(filename)
+
+
+def main_frame() -> FrameType | None:
+    """The main thread's innermost frame, which another thread can then safely follow outwards.
+
+    Python makes a frame's object when it is first asked for. In 3.11 that can start a collection, whose finalizers
+    let the main thread return from that very frame, and the process crashes. So make them all now, with none.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # not gc.disable(), which the user's code may be switching meanwhile
+    try:
+        innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        while frame is not None:
+            frame = frame.f_back
+        return innermost
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def user_lines(frame: FrameType | None) -> list[str]:
