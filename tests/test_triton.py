@@ -94,6 +94,23 @@ def test_a_cpu_is_refused_without_the_interpreter(compiler):
 
 
 @needs_triton
+@pytest.mark.parametrize("name", ["matvec", "matmul", "write_cache", "attend"])
+def test_a_kernel_that_cannot_launch_shows_when_it_is_chosen(interpreter, name):
+    def refused():
+        from lablib.kernels import gpu_attention, gpu_linear
+
+        broken = mock.MagicMock()
+        broken.__getitem__.side_effect = OSError("no ptxas")
+        with (
+            mock.patch.object(gpu_linear if name.startswith("mat") else gpu_attention, name, broken),
+            pytest.raises(ValueError, match="the triton kernels cannot run: no ptxas"),
+        ):
+            choose_kernels("triton", torch.device("cpu"), torch.float32)
+
+    interpreter.run(refused)
+
+
+@needs_triton
 def test_auto_falls_back_on_an_old_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type != "cuda" and not INTERPRETED:
             raise RuntimeError(
-                f"they are for GPUs, and this rank is on {device}; "
+                f"they are for GPUs, not {device}; "
                 "to run them slowly on a CPU, set TRITON_INTERPRET=1 before Python starts"
             )
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
@@ -35,7 +36,28 @@ class TritonKernels(Kernels):
             )
         super().__init__(device, dtype)
         self.activations = torch.float32
-        self.top(torch.zeros(16, dtype=torch.float32, device=device), 1)  # a broken toolchain shows now
+        self._launch_each_kernel()
+
+    def _launch_each_kernel(self) -> None:
+        """Triton compiles a kernel at its first launch. If it cannot, that must show while "auto" can fall back."""
+        zeros = partial(torch.zeros, dtype=torch.float32, device=self.device)
+        self.top(zeros(16), 1)
+        w = self.pack(zeros(16, 16), zeros(16))
+        norm = Norm(zeros(16), zeros(16), 1e-5)
+        launches = [
+            self.linear(zeros(rows, 16), w, zeros(rows, 16), norm=norm, activation="gelu")
+            for rows in (1, FEW + 1)
+        ]
+        keys, values = zeros(2, 1, 1, 16, dtype=self.dtype)
+        table = zeros(1, 1, dtype=torch.int32)
+        first = table[0]  # row 0, and position 0
+        out = zeros(1, 16)
+        launches.append(self.attention(zeros(1, 48), keys, values, table, first, first, zeros(1, 2, 2), out))
+        step = self.capture(launches, communicates=False)
+        step()
+        if isinstance(step, Graph):
+            step()  # this records it and replays it
+        out.cpu()  # a GPU reports a failed launch only when we wait for it
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.activations).contiguous()
@@ -119,9 +141,11 @@ class Graph:
 
     def _record(self) -> torch.cuda.CUDAGraph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        stream = torch.cuda.Stream(self._device)  # torch's default one stays on the first GPU that recorded
         gc.disable()  # freeing an older graph in the middle would spoil this one
         try:
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's threads may go on
+            # "thread_local" lets NCCL's threads go on meanwhile.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._run()
         finally:
             if collecting:
