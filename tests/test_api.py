@@ -38,7 +38,7 @@ MODULES = [
 # not matter where its class lives or how it stores them. Add only what the manual documents: each is kept for ever.
 DOCUMENTED = {
     "lablib.Cluster": ["device", "size"],
-    "lablib.Decoder": ["kernels", "nbytes", "share", "tokenizer"],
+    "lablib.Decoder": ["bytes_per_token", "device", "kernels", "nbytes", "share", "tokenizer"],
     "lablib.Decoder.share": ["heads", "inner", "layers", "vocabulary"],
     "lablib.Decoder.tokenizer": ["encode"],
     "lablib.Deployment.memory[]": ["activations", "gradients", "optimizer", "weights"],

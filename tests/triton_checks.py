@@ -137,7 +137,8 @@ def a_model_equals_transformers(folder, axis, new, beams):
         assert_close(decoder.reference_logits(ids), theirs(ids).logits, atol=1e-4, rtol=1e-4)
     options = {"max_new_tokens": new, "min_new_tokens": new, "num_beams": beams}
     expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
-    assert decoder.generate(ids, **options).tokens[0][0] == expected[0, 5:].tolist()
+    for _ in range(2):  # without tensor parallelism, the second call runs on the cache and steps of the first
+        assert decoder.generate(ids, **options).tokens[0][0] == expected[0, 5:].tolist()
 
 
 @contextmanager

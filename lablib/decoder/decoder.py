@@ -11,15 +11,16 @@ from torch import Tensor
 from .. import comm
 from ..comm import Mesh
 from ..kernels import Kernels, choose_kernels
-from ..transport import world
 from . import loop
 from .beam_search import BeamSearch
 from .cache import Cache
 from .machinery.checkpoint import open_checkpoint
+from .machinery.devices import choose_device
 from .machinery.inputs import Row, check_own_kernels, read_rectangle, takes_encoding_as_keywords
 from .machinery.limits import MOST_MICROBATCHES, check_microbatches, check_rows
 from .machinery.memory import cache_bytes, check_every_rank, free_bytes, step_bytes
 from .machinery.options import PerRow, requests
+from .machinery.reuse import Shelf
 from .machinery.text import Tokenizer, tokenizer_for
 from .model import Model
 from .request import Need
@@ -43,7 +44,10 @@ class Decoder:
         self.mesh = model.mesh
         self.share = model.share
         self.kernels = model.kernels.name
+        self.device = model.kernels.device
         self.nbytes = model.weights.nbytes
+        self.bytes_per_token = model.weights.bytes_per_token
+        self._shelf = Shelf(model)
 
     @classmethod
     def from_pretrained(
@@ -51,6 +55,7 @@ class Decoder:
         name_or_folder: str | Path,
         mesh: Mesh | None = None,
         *,
+        device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
         kernels: str | Kernels = "auto",
         quantize: str | None = None,
@@ -58,6 +63,7 @@ class Decoder:
     ) -> Self:
         """Load this rank's share of a hub model, a transformers folder or a FasterTransformer folder.
 
+        device: "cpu" or a GPU. By default `lablib.device()`, which follows LABLIB_DEVICE.
         dtype: float32 by default, whatever the files hold. float16 or bfloat16 narrows the weights and the cache.
         kernels: "numba" on a CPU, "triton" on a GPU, or the reference kernels, "torch". "auto" takes the fastest.
             For kernels of your own, give an instance of `lablib.kernels.Kernels`.
@@ -69,14 +75,14 @@ class Decoder:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh is a Mesh, such as Mesh(pp=2, tp=2), or None; got {mesh!r}")
         if isinstance(kernels, Kernels):
-            check_own_kernels(kernels, dtype, quantize)
+            check_own_kernels(kernels, mesh, device, dtype, quantize)
         else:
-            kernels = choose_kernels(kernels, world.device(), dtype or torch.float32, quantize)
+            kernels = choose_kernels(kernels, choose_device(device, mesh), dtype or torch.float32, quantize)
         files = open_checkpoint(name_or_folder)
         share = files.config.share(mesh)
         loaded_tokenizer = tokenizer_for(files.folder, tokenizer)
         model = Model(files.config, mesh, share, kernels, Weights(files, mesh, kernels))
-        # Building a step compiles its kernels: better now than in the middle of the first answer.
+        # Building a step compiles its Numba kernels: better now than in the middle of the first answer.
         one_slot = Cache(model.config, share, [Need(prompt=1, new=0)], kernels.dtype, kernels.device)
         Step(model, one_slot, tokens=1)
         return cls(model, loaded_tokenizer)
@@ -159,12 +165,14 @@ class Decoder:
         needs = [search.need for search in unfinished]
         # Ranks may have drawn different seeds. That does no harm, because only the last rank samples.
         without_seeds = [(request.prompt, request.options._replace(seed=0)) for request in asked]
-        self._check_call((without_seeds, microbatches), needs)
-        cache = self._new_cache(needs)
+        leftovers = self._shelf.take(needs)  # the last call's cache and CUDA graphs, if they serve this one
+        self._check_call((without_seeds, microbatches), needs, reused=leftovers.nbytes if leftovers else 0)
         if microbatches is None:
-            microbatches = self._microbatches_that_pay(rows=len(cache.table))
-        microbatches = min(microbatches, len(unfinished), MOST_MICROBATCHES)
-        return searches, loop.generate(self._model, cache, unfinished, microbatches)
+            microbatches = self._microbatches_that_pay(rows=sum(need.beams for need in needs))
+        groups = loop.split(unfinished, min(microbatches, len(unfinished), MOST_MICROBATCHES))
+        cache = leftovers.hand_over(needs, groups) if leftovers else self._new_cache(needs)
+        growth = loop.generate(self._model, cache, unfinished, groups)
+        return searches, self._shelf.keep_after(growth, cache, groups, needs)
 
     def _microbatches_that_pay(self, rows: int) -> int:
         """Each microbatch reads the weights again, which pays only if its arithmetic takes longer than that."""
@@ -181,12 +189,14 @@ class Decoder:
         self._check_call(rows, needs, result_bytes=4 * math.prod(shape))
         return torch.zeros(shape, dtype=torch.float32, device=self._model.kernels.device)
 
-    def _check_call(self, arguments: object, needs: list[Need], result_bytes: int = 0) -> None:
+    def _check_call(
+        self, arguments: object, needs: list[Need], result_bytes: int = 0, reused: int = 0
+    ) -> None:
         """Raise on every rank, unless all were given the same arguments and have room for the cache and the result."""
         kernels = self._model.kernels
         needed = cache_bytes(self.config, self.share, needs, kernels.dtype)
         needed += step_bytes(self.config, self.share, needs) + result_bytes
-        check_every_rank(self.mesh, kernels.device, arguments, needed, free_bytes(kernels.device))
+        check_every_rank(self.mesh, kernels.device, arguments, needed, free_bytes(kernels.device) + reused)
         check_rows(needs)
 
     def __repr__(self) -> str:

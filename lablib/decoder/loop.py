@@ -36,20 +36,20 @@ class Work(NamedTuple):
     then_decode: Microbatch | None = None  # once this has left the last stage, queue that one's next step
 
 
-def generate(model: Model, cache: Cache, searches: Sequence[Search], microbatches: int) -> Iterator[Search]:
+def generate(
+    model: Model, cache: Cache, searches: Sequence[Search], microbatches: list[Microbatch]
+) -> Iterator[Search]:
     """Run every search to its end, and yield each one whenever it has grown by a token."""
     first_row = dict(zip(searches, cache.first_rows))
     chooser = Chooser(model.mesh, model.kernels)
     queue: deque[Work] = deque()
-    for microbatch in _split(searches, microbatches):
+    for microbatch in microbatches:
         queue.extend(prefill(model, cache, microbatch, first_row))
     # The decode loop: its last line refills `queue`, which `through_the_stages` is still reading.
     for work, logits in through_the_stages(model, queue):
         for search, candidates in zip(work.searches, chooser.choose(work.searches, logits)):
             parents = search.advance(candidates)
-            if (
-                search.need.beams > 1 and not search.done
-            ):  # in a beam search, each beam takes its parent's slots
+            if search.need.beams > 1 and not search.done:  # each beam takes its parent's slots
                 cache.inherit(first_row[search], parents, search.length - 1)
             yield search
         if work.then_decode is not None:
@@ -142,8 +142,10 @@ def _chunks(prompts: dict[int, list[int]]) -> Iterator[tuple[Sequence[int], Sequ
         yield ids, rows, positions
 
 
-def _split(searches: Sequence[Search], count: int) -> Iterator[Microbatch]:
+def split(searches: Sequence[Search], count: int) -> list[Microbatch]:
+    microbatches = []
     start = 0
     for size in even_sizes(len(searches), count):
-        yield Microbatch(list(searches[start : start + size]))
+        microbatches.append(Microbatch(list(searches[start : start + size])))
         start += size
+    return microbatches

@@ -42,6 +42,11 @@ class Weights:
         leaves = tree_leaves([self.embedding, self.head, self.layers])
         return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
+    @property
+    def bytes_per_token(self) -> int:
+        """What a step reads: every weight but the embedding, of which it needs only a row for each token."""
+        return self.nbytes if self.embedding is None else self.nbytes - self.embedding.nbytes
+
 
 class _Loader:
     """Reads the model's modules by name. No rank reads more of a weight than its own block."""

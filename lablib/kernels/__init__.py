@@ -23,7 +23,8 @@ def choose_kernels(
     wanted = name if name != "auto" else "triton" if device.type == "cuda" else "numba"
     if quantize and wanted != "numba":
         raise ValueError(
-            "quantize='int8' needs the numba kernels, on a CPU: drop it, or set LABLIB_DEVICE=cpu"
+            "quantize='int8' needs the numba kernels, on a CPU: drop it, "
+            "or choose the CPU with device='cpu' or LABLIB_DEVICE=cpu"
         )
     try:
         if wanted == "numba":

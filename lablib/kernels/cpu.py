@@ -32,7 +32,9 @@ class NumbaKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         if device.type != "cpu":
-            raise RuntimeError(f"they are for CPUs, and this rank is on {device}; set LABLIB_DEVICE=cpu")
+            raise RuntimeError(
+                f"they are for CPUs, not {device}; pass device='cpu', or set LABLIB_DEVICE=cpu"
+            )
         if platform.machine() in ("x86_64", "AMD64") and "+f16c" not in FEATURES:
             raise RuntimeError("this processor cannot convert 16-bit floats (it has no F16C)")
         super().__init__(device, dtype)

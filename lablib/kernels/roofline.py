@@ -11,14 +11,18 @@ from ..transport import world
 Probe = tuple[Callable[[], object], float]  # some work to time, and its bytes or operations
 
 
-def measure_roofline(nbytes: int) -> tuple[float, float]:
-    """The bytes that this device reads in a second, and the float32 operations that it does in one.
+def measure_roofline(nbytes: int, *, device: str | torch.device | None = None) -> tuple[float, float]:
+    """The bytes that a device reads in a second, and the float32 operations that it does in one.
 
     It reads `nbytes` again and again. Give a model's size, because a few bytes would stay in the processor's caches.
+    device: by default this rank's.
     """
     if type(nbytes) is not int or nbytes < 1:
         raise ValueError(f"nbytes is a whole number from 1 up, not {nbytes!r}")
-    return _best_rate(reading(nbytes, 2)), _best_rate(multiplying())
+    where = world.device() if device is None else torch.device(device)
+    if where.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is 'cpu' or a GPU, not {device!r}")
+    return _best_rate(reading(nbytes, 2, where)), _best_rate(multiplying(where))
 
 
 def _best_rate(probe: Probe) -> float:
@@ -32,10 +36,10 @@ def _best_rate(probe: Probe) -> float:
     return amount / min(times)
 
 
-def reading(nbytes: int, times: int = 10) -> Probe:
+def reading(nbytes: int, times: int = 10, device: torch.device | None = None) -> Probe:
     """Read `nbytes`, `times` over."""
     threads = torch.get_num_threads()
-    numbers = torch.ones(threads, 8, -(-nbytes // (32 * threads)), device=world.device())
+    numbers = torch.ones(threads, 8, -(-nbytes // (32 * threads)), device=device or world.device())
     if numbers.is_cuda:
         return lambda: torch.stack([numbers.sum() for _ in range(times)]).cpu(), times * numbers.nbytes
     from . import cpu, cpu_probes
@@ -45,10 +49,11 @@ def reading(nbytes: int, times: int = 10) -> Probe:
     return lambda: [cpu_probes.read(numbers.numpy(), out) for _ in range(times)], times * numbers.nbytes
 
 
-def multiplying() -> Probe:
+def multiplying(device: torch.device | None = None) -> Probe:
     """Multiply and add in float32."""
-    if world.device().type == "cuda":
-        matrix = torch.ones(4096, 4096, device=world.device())
+    device = device or world.device()
+    if device.type == "cuda":
+        matrix = torch.ones(4096, 4096, device=device)
         return lambda: float((matrix @ matrix)[0, 0]), 2 * 4096**3
     from . import cpu, cpu_probes
 

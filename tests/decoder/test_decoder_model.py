@@ -73,7 +73,7 @@ def test_a_decoder_runs_on_kernels_of_one_s_own(tiny):
     for conflict in {"dtype": torch.float16}, {"quantize": "int8"}:
         with pytest.raises(ValueError, match="drop dtype= and quantize="):
             Decoder.from_pretrained(tiny.folder, kernels=kernels, **conflict)
-    with pytest.raises(ValueError, match="build them with lablib.device"):
+    with pytest.raises(ValueError, match="device is 'cpu', 'cuda'"):
         Decoder.from_pretrained(tiny.folder, kernels=Kernels(torch.device("meta"), torch.float32))
 
 

@@ -43,12 +43,30 @@ def replays_and_agrees_with_torch(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
         ours = fused.generate(prompts, **options)
+        # Prefill chooses the first token, and the first decode step runs unrecorded.
+        assert len(replays) == 8
+        patch.setattr(torch.cuda, "graph", None)  # the next call records nothing
+        shorter = fused.generate([[2, 7], [1, 8, 2, 8]], **options)
+        assert len(replays) == 8 + 9
+    assert shorter.tokens == plain.generate([[2, 7], [1, 8, 2, 8]], **options).tokens
     theirs = plain.generate(prompts, **options)
     assert fused.kernels == "triton" and ours.tokens == theirs.tokens
     torch.testing.assert_close(ours.log_probs, theirs.log_probs, atol=1e-3, rtol=0)
-    assert len(replays) == 8  # prefill chooses the first token, and the first decode step runs unrecorded
 
 
 def test_decode_steps_are_replayed_from_a_graph(gpu, tmp_path):
     triton_checks.save_tiny(tmp_path, parallel_residual=True)
     gpu.run(replays_and_agrees_with_torch, tmp_path)
+
+
+def each_device_decodes_alike(folder):
+    devices = ["cpu", *(f"cuda:{index}" for index in range(min(2, torch.cuda.device_count())))]
+    decoders = [Decoder.from_pretrained(folder, device=where) for where in devices]
+    assert [str(decoder.device) for decoder in decoders] == devices
+    first, *others = [decoder.generate([[3, 1, 4]], 10, min_new_tokens=10).tokens for decoder in decoders]
+    assert all(tokens == first for tokens in others)
+
+
+def test_one_process_decodes_on_the_cpu_and_on_each_gpu(gpu, tmp_path):
+    triton_checks.save_tiny(tmp_path, parallel_residual=True)
+    gpu.run(each_device_decodes_alike, tmp_path)

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...comm import Mesh
 from ...kernels import Kernels
-from ...transport import world
 from ..config import Config
+from .devices import choose_device
 from .limits import MOST_ROWS, MOST_TOKENS, check_length, check_tokens, context_of
 from .text import Tokenizer
 
@@ -64,15 +65,19 @@ def takes_encoding_as_keywords(method: Method) -> Method:
     return cast(Method, call)
 
 
-def check_own_kernels(kernels: Kernels, dtype: torch.dtype | None, quantize: str | None) -> None:
+def check_own_kernels(
+    kernels: Kernels,
+    mesh: Mesh,
+    device: str | torch.device | None,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+) -> None:
     """Kernels that the caller has built were given their device, dtype and quantisation then."""
     if dtype not in (None, kernels.dtype) or quantize is not None:
         raise ValueError("these kernels have their dtype and quantisation already: drop dtype= and quantize=")
-    if kernels.device.type != world.device().type:
-        raise ValueError(
-            f"these kernels are for {kernels.device}, and this rank is on {world.device()}: "
-            "build them with lablib.device()"
-        )
+    theirs = choose_device(kernels.device, mesh)
+    if device is not None and choose_device(device, mesh) != theirs:
+        raise ValueError(f"these kernels are for {theirs}, and not for {device}: drop device=")
 
 
 def listed(value: object, what: str, expected: str, most: int) -> list[Any]:
