@@ -2,9 +2,11 @@
 
 import ast
 import functools
+import io
 import linecache
 import os
 import sys
+import tokenize
 from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
@@ -40,6 +42,13 @@ def _shell() -> Any:
     return shell
 
 
+def _ends_with_a_semicolon(source: str) -> bool:
+    """IPython 7 can tell that only of its own last cell."""
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    words = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return words[-1] == ";"
+
+
 def run_cell(source: str, filename: str, names: set[str], code: dict[str, bytes]) -> None:
     """`code` holds the notebook's modules, functions and classes among the `names` that the cell reads."""
     shell = _shell()
@@ -49,7 +58,7 @@ def run_cell(source: str, filename: str, names: set[str], code: dict[str, bytes]
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     tree: Any = compile(source, "<cell>", "exec", ast.PyCF_ONLY_AST)
     last = tree.body[-1] if tree.body else None
-    shown = isinstance(last, ast.Expr) and not shell.displayhook.semicolon_at_end_of_expression(source)
+    shown = isinstance(last, ast.Expr) and not _ends_with_a_semicolon(source)
     try:
         exec(compile(ast.Module(tree.body[:-1] if shown else tree.body, []), filename, "exec"), variables)
         if shown and isinstance(last, ast.Expr):

@@ -1,4 +1,4 @@
-"""`%%ranks`: run a notebook cell on the ranks."""
+"""`%%ranks`, which runs a notebook cell on the ranks, and `%lab`, which says whose exercises to import."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from . import advice
+from . import advice, labs
 from .cell import run_cell
 from .cluster import Cluster, current_cluster
 from .errors import RankError
@@ -53,9 +53,24 @@ def register(shell: InteractiveShell) -> None:
             "Move it to the top, or move what is above it to a cell of its own."
         )
 
+    def lab(line: str) -> None:
+        """Let `import exercises` find a lab from any working folder: `%lab 2`, or `%lab path/to/its/folder`.
+
+        With a number, your own copy of the lab comes before the one that is installed with lablib.
+        """
+        wanted = re.sub(r"(^|\s)#.*", "", line).strip().strip("'\"")
+        if not wanted:
+            raise UsageError(f"name a lab, as in `%lab 2`. The labs are {labs.listing()}.")
+        try:
+            print(f"Importing from {labs.choose(wanted)}")
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
     shell.register_magic_function(ranks, "cell")
+    shell.register_magic_function(lab, "line")
     shell.register_magic_function(misplaced, "line", "%ranks")
     advice.register(shell)
+    labs.follow_the_notebook()
 
 
 def _names_read(source: str) -> set[str]:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -28,6 +29,12 @@ def variables() -> dict[str, object]:
     return shell.user_ns if shell else {}
 
 
+def folder() -> Path | None:
+    """The notebook's own, if the front end tells. VS Code does, and may start the kernel in another."""
+    file = variables().get("__vsc_ipynb_file__")
+    return Path(file).parent if isinstance(file, str) else None
+
+
 def running_cell() -> CellRun | None:
     """Read from the request itself: IPython's events come too early for the cell that loads lablib."""
     request = getattr(_shell(), "parent_header", {})
@@ -36,5 +43,6 @@ def running_cell() -> CellRun | None:
         return None
     if threading.current_thread() is not threading.main_thread():  # it may stem from any earlier cell
         return None
-    cell = request["metadata"].get("cellId") or request["content"]["code"]
+    metadata = request["metadata"]
+    cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id") or request["content"]["code"]
     return CellRun(cell, header["msg_id"])
