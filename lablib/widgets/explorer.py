@@ -47,7 +47,7 @@ class Explorer:
         try:
             self.picture = self._draw(**self._values())
         except ValueError as error:  # what the reader typed: say so, and keep the last good picture
-            style = "color: var(--jp-error-color1); line-height: 1.3; white-space: pre-wrap"
+            style = "color: var(--jp-error-color1, #D32F2F); line-height: 1.3; white-space: pre-wrap"
             self._problem.value = f'<pre style="{style}">{html.escape(str(error))}</pre>'
         else:
             self._problem.value = ""

@@ -26,7 +26,7 @@ _HIDDEN = (
     f"{_OUTPUT}:has({_LIVE}) + {_NOTE} + {_OUTPUT}",
     # Once they do not: the controls, or the error in their place.
     f"{_OUTPUT}:has(> .lm-Panel):has(+ {_OUTPUT} .lablib-note):not(:has({_LIVE}))",
-    # Other front ends always show the copy, and one picture is enough.
+    # Other front ends show the copy unless `_LIVE_STYLE` hides it, and one picture is enough.
     f".lablib-image:not({_OUTPUT} *)",
 )
 _NOTE_HTML = (
@@ -35,11 +35,20 @@ _NOTE_HTML = (
     "Run the cell for its controls, after the cells above it.</em></p>"
 )
 
+# The same for any other front end, whose class names we do not know. This sheet is part of the widget, so it is in
+# the page only while controls are. Their output is the one that stands just before the output with the line.
+_ANY_NOTE = f"div:has({_LIVE}):not(:has(.lablib-note)) + div:has(.lablib-note)"
+_LIVE_STYLE = (
+    f"<style>{_ANY_NOTE}, {_ANY_NOTE} + div {{ display: none !important }} "
+    f"{_LIVE} img.lablib-image {{ display: block !important }}</style>"
+)
+
 
 class Outputs:
     """Shows `widget`, which holds `image`, so that its last picture outlives the kernel."""
 
-    def __init__(self, widget: w.DOMWidget, image: w.Image) -> None:
+    def __init__(self, widget: w.Box, image: w.Image) -> None:
+        widget.children += (w.HTML(_LIVE_STYLE, layout={"display": "none"}),)
         widget.add_class("lablib-widget")
         image.add_class("lablib-image")
         self._widget = widget

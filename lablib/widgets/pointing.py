@@ -9,6 +9,8 @@ from .explorer import Explorer
 from .style import INK, Picture, Spot
 
 _STYLE = f"""<style>
+.lablib-sheet {{ position: relative }}
+.lablib-sheet > div {{ position: static !important }}
 .lablib-spot {{ position: absolute; inset: 0; cursor: help }}
 .lablib-spot:hover {{ background: #1F232830 }}
 .lablib-tip {{ display: none; position: absolute; z-index: 1; max-width: 48%; padding: 4px 8px; border-radius: 4px;
@@ -22,7 +24,8 @@ class PointableExplorer(Explorer):
     """An explorer with a clear sheet over its picture, which holds the picture's spots."""
 
     def __init__(self, draw: Callable[..., Picture], *extras: w.Widget, **controls: w.Widget) -> None:
-        self._sheet = w.HTML(layout={"grid_area": "1 / 1"})
+        self._sheet = w.HTML(layout={"grid_area": "1 / 1", "margin": "2px"})
+        self._sheet.add_class("lablib-sheet")
 
         def draw_both(**values: object) -> Picture:
             picture = draw(**values)
@@ -30,14 +33,13 @@ class PointableExplorer(Explorer):
             return picture
 
         super().__init__(draw_both, *extras, **controls)
-        *above, image = self.widget.children
+        image = self._image
         image.layout.grid_area = "1 / 1"
+        image.layout.margin = "2px"
         image.layout.width = "calc(100% - 4px)"  # its margins
         column = f"minmax(0, {self.picture.width + 4}px)"
-        self.widget.children = [
-            *above,
-            w.GridBox([image, self._sheet], layout={"grid_template_columns": column}),
-        ]
+        both = w.GridBox([image, self._sheet], layout={"grid_template_columns": column})
+        self.widget.children = [both if child is image else child for child in self.widget.children]
 
 
 def _as_html(spot: Spot) -> str:
