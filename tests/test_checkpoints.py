@@ -237,7 +237,7 @@ def test_a_truncated_or_foreign_pretrained_file_is_named(tmp_path):
 
 
 def test_a_cached_model_needs_no_network_and_a_broken_download_says_so(tmp_path, monkeypatch):
-    def snapshot_download(name, allow_patterns, local_files_only=False):
+    def snapshot_download(name, revision, allow_patterns, local_files_only=False):
         if not local_files_only:
             raise ConnectionError
         return tmp_path

@@ -146,7 +146,7 @@ def test_a_download_brings_the_tokenizer_so_that_the_export_needs_no_network(tmp
     cache = tmp_path / "cache"
     cache.mkdir()
 
-    def snapshot_download(name, allow_patterns, local_files_only=False):
+    def snapshot_download(name, revision, allow_patterns, local_files_only=False):
         for pattern in () if local_files_only else allow_patterns:
             for path in hub.glob(pattern):
                 shutil.copy(path, cache)

@@ -36,11 +36,12 @@ def test_a_layout_of_another_shape_is_refused():
         MappedTensor([torch.zeros(4, 12)]).read(LAYOUTS[0], 0)
 
 
-def test_a_bin_file_is_opened_only_on_request(tmp_path):
+def test_a_bin_file_is_read_where_there_are_no_safetensors(tmp_path):
     torch.save({"step": torch.tensor(3)}, tmp_path / "pytorch_model.bin")
-    assert open_weights(tmp_path, allow_bin=True).map("step").read() == 3
-    with pytest.raises(ValueError, match="has no model.safetensors"):
-        open_weights(tmp_path)
+    assert open_weights(tmp_path).map("step").read() == 3
+    save_file({"step": torch.tensor(4)}, tmp_path / "model.safetensors")
+    assert open_weights(tmp_path).map("step").read() == 4
+    (tmp_path / "model.safetensors").unlink()
     index = {"weight_map": {"step": "pytorch_model.bin"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ValueError, match="damaged"):

@@ -64,7 +64,8 @@ def export_pretrained(folder: str | Path, model: nn.Module, *, tokenizer: Any = 
 def _write(folder: Path, model: Any, state: dict[str, Tensor], tokenizer: Any) -> str | None:
     """Fill a hidden folder, and then move its files into place. Returns a warning, if one is due."""
     origin = model.config.name_or_path
-    source = tokenizer_files.source_of(origin) if tokenizer is None else None
+    commit = getattr(model, tokenizer_files.COMMIT, None)
+    source = tokenizer_files.source_of(origin, commit) if tokenizer is None else None
     draft = folder / f".export-{uuid.uuid4().hex}"
     new = draft / "new"
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,17 @@
 """Pretrained models' files, from Hugging Face's hub or in a folder. What is already in the cache needs no network."""
 
+import glob
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 AGAIN = "Download or convert the model again."
-SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json"]
-BINS = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+SAFETENSORS = ["model.safetensors", "model.safetensors.index.json"]
+# A model may have several sets of weights. The first of these counts, as it does for transformers.
+WEIGHTS = [*SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json"]
 VOCABULARIES = [
     "tokenizer.json",
     "tokenizer.model",
@@ -44,29 +47,59 @@ class Wanted(NamedTuple):
     patterns: Sequence[str]
     is_complete: Callable[[Path], bool]  # will the cached folder do? A ValueError counts as no
     check_config: Callable[[Path], object] | None = None  # may refuse config.json, before the rest is fetched
-    if_no_safetensors: Sequence[str] = ()  # more patterns, for a model that has none
+    weights: bool = False  # one set of them too
 
 
-def local_folder(name_or_folder: str | Path, wanted: Wanted, *, missing_ok: bool = False) -> Path:
-    """The folder that was given, or else the hub model's folder in the cache, downloaded if need be.
+def local_folder(
+    name_or_folder: str | Path, wanted: Wanted, *, revision: str | None = None, missing_ok: bool = False
+) -> Path:
+    """The folder that was given, or else the cache's folder for one commit of a hub model, downloaded if need be.
 
     missing_ok: what can only be a path is returned even if no folder is there, for the caller to refuse.
     """
+    if revision is not None:
+        _check_revision(revision, name_or_folder)
     folder = Path(name_or_folder).expanduser()
     if folder.is_dir() or (missing_ok and not is_hub_name(name_or_folder)):
         return folder
 
     name = str(name_or_folder)
     with suppress(ValueError):
-        folder = download(name, [], cached=True)
+        folder = download(name, [], revision, cached=True)
         if wanted.is_complete(folder):
             return folder
+    # A branch may move between two requests, so all but the first ask for the commit that it found.
     if wanted.check_config:  # before gigabytes of the wrong model
-        wanted.check_config(download(name, ["config.json"]) / "config.json")
-    folder = download(name, list(wanted.patterns))
-    if wanted.if_no_safetensors and not any(folder.glob("model*.safetensors")):
-        download(name, list(wanted.if_no_safetensors))
-    return folder
+        folder = download(name, ["config.json"], revision)
+        wanted.check_config(folder / "config.json")
+        revision = folder.name
+    if wanted.weights:
+        return _download_with_weights(name, list(wanted.patterns), revision)
+    return download(name, list(wanted.patterns), revision)
+
+
+def _check_revision(revision: object, name_or_folder: str | Path) -> None:
+    if not isinstance(revision, str):
+        raise TypeError(f"revision is a string that names a branch, a tag or a commit; got {revision!r}")
+    if not revision or re.search(r"^/|\.\.|\s", revision):  # git allows none of these
+        raise ValueError(f"revision {revision!r} is no name of a branch, a tag or a commit")
+    if not is_hub_name(name_or_folder):
+        raise ValueError(
+            f"a revision is for a model on the hub, but {name_or_folder} is a local path: "
+            "leave the revision out, or give the model's hub name as a string"
+        )
+
+
+def _download_with_weights(name: str, patterns: list[str], revision: str | None) -> Path:
+    for file in WEIGHTS:
+        folder = download(name, [*patterns, file], revision)
+        revision = folder.name
+        if (folder / file).exists():
+            break
+    else:
+        raise ValueError(f"{name!r} has no weights that lablib can read: none of {', '.join(WEIGHTS)}")
+    missing = [glob.escape(path.name) for path in weight_files(folder) if not path.exists()]
+    return download(name, missing, revision) if missing else folder
 
 
 def is_hub_name(name_or_folder: str | Path) -> bool:
@@ -74,37 +107,51 @@ def is_hub_name(name_or_folder: str | Path) -> bool:
     return could_be and not Path(name_or_folder).is_dir()
 
 
-def download(name: str, patterns: list[str], cached: bool = False) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def commit_of(name_or_folder: str | Path, folder: Path) -> str | None:
+    """The commit that `local_folder` chose, after which the cache names a folder. A user's folder has none."""
+    return folder.name if is_hub_name(name_or_folder) else None
 
+
+def download(name: str, patterns: list[str], revision: str | None = None, *, cached: bool = False) -> Path:
+    from huggingface_hub import constants, errors, snapshot_download
+
+    page = f"{constants.ENDPOINT}/{name}"
+    log_in = "run `hf auth login` or set HF_TOKEN"
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=cached))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=cached)
+        )
     except errors.HFValidationError:
-        problem = "nor a hub name such as EleutherAI/pythia-160m"
-    except errors.RepositoryNotFoundError:
-        problem = "and the hub has no such model: check the spelling"
+        problem = "is not a folder, nor a hub name such as EleutherAI/pythia-160m"
+    except errors.GatedRepoError:  # a kind of RepositoryNotFoundError
+        problem = f"is gated: ask for access at {page}, and once you have it, {log_in}"
+    except errors.RepositoryNotFoundError:  # the hub says the same of a private model
+        problem = (
+            f"is not a folder, and the hub has no such model: check the spelling. If it is private, {log_in}"
+        )
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision or 'main'!r}: its branches and tags are at {page}/tree/main"
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         first_line = str(error).strip().partition("\n")[0][:200]
+        which = f"at revision {revision!r}" if revision else "is not a folder,"
         problem = (
-            f"is not in the cache, and could not be downloaded ({type(error).__name__}: {first_line}). "
+            f"{which} is not in the cache, and could not be downloaded ({type(error).__name__}: {first_line}). "
             "Check the name and the network and try again, or give a folder."
         )
-    raise ValueError(f"{name!r} is not a folder, {problem}")
+    raise ValueError(f"{name!r} {problem}")
 
 
-def weight_files(folder: Path, *names: str) -> list[Path]:
-    """The first of `names` that is there: that file, or the parts that its index lists."""
-    for name in names:
-        if (folder / name).exists():
-            return [folder / name]
-        index = folder / f"{name}.index.json"
-        if index.exists():
-            weight_map = read_json(index).get("weight_map")
-            if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
-                raise ValueError(f"{index}: weight_map must give each tensor's file. {AGAIN}")
-            parts = weight_map.values()
-            return sorted({folder / Path(part).name for part in parts})
-    raise ValueError(f"{folder} has no {' and no '.join(names)}. {AGAIN}")
+def weight_files(folder: Path) -> list[Path]:
+    """The folder's one file of weights, or the parts that its index lists."""
+    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
+    if path is None:
+        raise ValueError(f"{folder} has no model.safetensors and no pytorch_model.bin. {AGAIN}")
+    if path.suffix != ".json":
+        return [path]
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(part, str) for part in weight_map.values()):
+        raise ValueError(f"{path}: weight_map must give each tensor's file. {AGAIN}")
+    return sorted({folder / Path(part).name for part in weight_map.values()})
 
 
 def read_json(path: Path) -> dict[str, Any]:

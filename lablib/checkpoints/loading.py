@@ -22,11 +22,13 @@ from ..sharding.placement import layout_of
 from ..transport import world
 from ..transport.transformers_internals import from_config, kept_in_float32, no_init_weights, optional_keys
 from .files import locked
-from .hub import SAFETENSORS, TOKENIZER, Wanted, is_hub_name, local_folder, read_json, weight_files
+from .hub import TOKENIZER, Wanted, commit_of, local_folder, read_json, weight_files
 from .reader import Reader, open_weights
 from .state import names_of
+from .together import check_same_commit
+from .tokenizer_files import COMMIT
 
-_FILES = ["config.json", "generation_config.json", *SAFETENSORS, *TOKENIZER]
+_FILES = ["config.json", "generation_config.json", *TOKENIZER]
 _DAMAGED = (
     "{path} is missing or damaged ({error}). Download it again, or convert the model with save_pretrained."
 )
@@ -47,23 +49,28 @@ def load_sharded(
     gather_logits: bool = True,
     schedule: Schedule | None = None,
     sizes: Sequence[Any] | None = None,
+    revision: str | None = None,
 ) -> Any:
     """As `parallelize(model_class.from_pretrained(...), mesh)`, on `device()`, but no rank ever holds the whole model.
 
     With a "pp" axis, a `schedule` or `sizes`, it is as `split_stages` instead, and gives this rank's stages.
-    It reads safetensors, in one file or many. `model_class` defaults to the one that the config names.
+    It reads safetensors or .bin files, one or many. `model_class` defaults to the one that the config names.
+    `revision` is a branch, a tag or a commit of a hub model, such as Pythia's "step1000".
     """
     check_mesh(mesh, "load_sharded", ("dp", "tp", "pp"))
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is a floating-point torch.dtype, such as torch.bfloat16; got {dtype!r}")
-    folder = _folder(name_or_folder)
+    folder = _folder(name_or_folder, revision)
+    commit = commit_of(name_or_folder, folder)
+    check_same_commit(commit, mesh)
     with ExitStack() as files:
         with locked(folder, shared=True):  # an export may be replacing the files
             model = _without_weights(folder, model_class, dtype)
             stored = open_weights(folder, keep_open=files, damaged=_DAMAGED)
-        origin = name_or_folder if is_hub_name(name_or_folder) else folder.resolve()
+        origin = name_or_folder if commit else folder.resolve()
         model.name_or_path = str(origin)  # where export_pretrained finds the tokenizer
         model.config.name_or_path = model.name_or_path
+        setattr(model, COMMIT, commit)
         keys = _find_keys(model, stored)
         dtypes = _dtypes(model, dtype)
         _load_buffers(model, stored, dtypes)
@@ -154,8 +161,9 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _folder(name_or_folder: str | Path) -> Path:
-    folder = local_folder(name_or_folder, Wanted(_FILES, _is_complete), missing_ok=True)
+def _folder(name_or_folder: str | Path, revision: str | None) -> Path:
+    wanted = Wanted(_FILES, _is_complete, weights=True)
+    folder = local_folder(name_or_folder, wanted, revision=revision, missing_ok=True)
     if not (folder / "config.json").is_file():
         advice = "for a run saved by save_checkpoint, use load_checkpoint"
         raise FileNotFoundError(f"{folder} has no config.json, so it is not a pretrained model; {advice}")
@@ -163,7 +171,7 @@ def _folder(name_or_folder: str | Path) -> Path:
 
 
 def _is_complete(folder: Path) -> bool:
-    return all(map(Path.exists, [folder / "config.json", *weight_files(folder, "model.safetensors")]))
+    return all(map(Path.exists, [folder / "config.json", *weight_files(folder)]))
 
 
 def _find_keys(model: Any, stored: Reader) -> dict[str, str]:

@@ -4,6 +4,7 @@
 """
 
 import pickle
+import struct
 import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .hub import AGAIN, weight_files
+from .hub import AGAIN, SAFETENSORS, weight_files
 from .mapped import MappedTensor
 
 Shapes = dict[str, tuple[int, ...]]
@@ -50,26 +51,20 @@ class Reader:
         return self._sources[key].path
 
 
-def open_weights(
-    folder: Path, *, allow_bin: bool = False, keep_open: ExitStack | None = None, damaged: str = _DAMAGED
-) -> Reader:
-    """The weights in a transformers folder, in one file or many.
+def open_weights(folder: Path, *, keep_open: ExitStack | None = None, damaged: str = _DAMAGED) -> Reader:
+    """The weights in a transformers folder: safetensors or else torch's .bin files, in one file or many.
 
-    allow_bin: where there are no safetensors, read torch's .bin files. No code in them is ever run.
-    keep_open: hold safetensors files open until this stack closes, so that replacing them does no harm.
+    keep_open: hold the files open until this stack closes, so that replacing them does no harm.
         Without it a file is mapped anew for each tensor, so that its pages do not pile up.
     damaged: the message for a file that cannot be opened.
     """
-    names = ["model.safetensors"]
-    if allow_bin:
-        names.append("pytorch_model.bin")
+    # Not by each file's name: an index of safetensors must never lead to a pickle.
+    has_safetensors = any((folder / name).exists() for name in SAFETENSORS)
+    kind = _SafetensorsFile if has_safetensors else _BinFile
     sources: list[Source] = []
-    for path in weight_files(folder, *names):
+    for path in weight_files(folder):
         try:
-            if allow_bin and path.suffix != ".safetensors":
-                sources.append(_BinFile(path))
-            else:
-                sources.append(_SafetensorsFile(path, keep_open))
+            sources.append(kind(path, keep_open))
         except (OSError, EOFError, RuntimeError, SafetensorError) as error:
             raise ValueError(damaged.format(path=path, error=error)) from None
     return Reader(sources)
@@ -96,22 +91,21 @@ class _SafetensorsFile:
 class _BinFile:
     """What `torch.save` wrote. It is a pickle, so torch is told to build nothing but tensors from it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keep_open: ExitStack | None) -> None:
         self.path = path
-        self._loaded: dict[str, Tensor] | None = None
+        self._can_map = zipfile.is_zipfile(path)  # the format from before torch 1.6 can only be read whole
         try:
-            self.shapes = {key: tuple(tensor.shape) for key, tensor in self._tensors().items()}
-        except (pickle.UnpicklingError, AttributeError):
+            tensors = self._load()
+            self.shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+        except (pickle.UnpicklingError, AttributeError, LookupError, UnicodeError, struct.error):
             raise ValueError(
                 f"{path} holds something other than tensors, and was not loaded. {AGAIN}"
             ) from None
+        self._kept = tensors if keep_open or not self._can_map else None
 
     def map(self, key: str) -> MappedTensor:
-        return MappedTensor([self._tensors()[key]])
+        tensors = self._kept or self._load()
+        return MappedTensor([tensors[key].detach()])  # it may have been saved as a Parameter
 
-    def _tensors(self) -> dict[str, Tensor]:
-        if zipfile.is_zipfile(self.path):
-            return torch.load(self.path, "cpu", weights_only=True, mmap=True)
-        if self._loaded is None:  # the format from before torch 1.6 can only be read whole
-            self._loaded = torch.load(self.path, "cpu", weights_only=True)
-        return self._loaded
+    def _load(self) -> dict[str, Tensor]:
+        return torch.load(self.path, "cpu", weights_only=True, mmap=self._can_map)

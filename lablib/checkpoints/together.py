@@ -6,8 +6,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from ..comm import Axis
+from ..comm import Axis, Mesh
 from ..comm.machinery.gathers import all_gather_json
+from ..comm.mesh import all_ranks
 from ..transport import world
 
 _KINDS = (FileNotFoundError, OSError, TypeError, ValueError)
@@ -36,3 +37,15 @@ def writing(folder: Path, axis: Axis) -> Iterator[None]:
             raise OSError(
                 f"could not write to {folder}: {error}. An earlier save there is still whole."
             ) from error
+
+
+def check_same_commit(commit: str | None, mesh: Mesh) -> None:
+    """Each host has its own cache, and each cache its own idea of where a branch is."""
+    if commit is None or mesh.size == 1:
+        return
+    commits = all_gather_json(commit, all_ranks(mesh))
+    if len(set(commits)) > 1:
+        raise ValueError(
+            f"the ranks found different commits of the model ({', '.join(dict.fromkeys(commits))}), "
+            "so their shards would not fit together: give one of them as the revision, on every rank"
+        )

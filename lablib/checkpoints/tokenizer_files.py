@@ -9,6 +9,7 @@ from typing import Any
 from .files import checksum, flush
 from .hub import TOKENIZER, VOCABULARIES, Wanted, download, is_hub_name, local_folder
 
+COMMIT = "_lablib_commit"  # the attribute in which a model from the hub keeps its commit
 _RECORD = ".tokenizer.sha256"  # what exports have put in a folder, to tell it from the user's own
 
 
@@ -39,7 +40,7 @@ def open_tokenizer(given: object) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def source_of(origin: str) -> Path | None:
+def source_of(origin: str, commit: str | None) -> Path | None:
     """The folder with the tokenizer of the model that came from `origin`, if there is one."""
     if not origin:
         return None
@@ -47,9 +48,9 @@ def source_of(origin: str) -> Path | None:
     if is_hub_name(origin):
         with suppress(ValueError):
             # If it is not in the cache, it was a folder: fetch no stranger of that name.
-            folder = download(origin, [], cached=True)
+            folder = download(origin, [], commit, cached=True)
             if not _has_vocabulary(folder):
-                folder = download(origin, TOKENIZER)
+                folder = download(origin, TOKENIZER, folder.name)
     return folder if has_tokenizer(folder) else None
 
 

@@ -22,7 +22,7 @@ from ..decoder.machinery.limits import check_length, context_of
 from ..kernels import roofline
 from ..transport import world
 from . import peers
-from .flags import DEFAULT_MODEL
+from .flags import DEFAULT_MODEL, REVISION_HELP
 
 BATCH = 8
 MOST_ROUNDS = 1000
@@ -32,6 +32,7 @@ Case = tuple[Callable[[], object], float]  # some work, and how many tokens, byt
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--ckpt_path", default=DEFAULT_MODEL, metavar="PATH", help="folder or hub name (%(default)s)")
+    add("--revision", metavar="NAME", help=REVISION_HELP)
     add("--output_len", type=int, default=32, metavar="N", help="tokens to decode (32)")
     add("--prompt_len", type=int, default=256, metavar="N", help="tokens to prefill (256)")
     add("--rounds", type=int, default=5, metavar="N", help="turns that each engine takes (5)")
@@ -40,16 +41,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    rates = measure(args.ckpt_path, args.output_len, args.prompt_len, args.rounds, args.peers)
+    rates = measure(args.ckpt_path, args.output_len, args.prompt_len, args.rounds, args.peers, args.revision)
     where = f"{torch.get_num_threads()} {platform.machine()} threads"
     where = torch.cuda.get_device_name() if world.device().type == "cuda" else where
     if args.json:
         rows = [
             {"work": work, "engine": engine, "rates": samples} for (work, engine), samples in rates.items()
         ]
-        print(json.dumps({"model": args.ckpt_path, "device": where, "results": rows}))
+        print(
+            json.dumps({"model": args.ckpt_path, "revision": args.revision, "device": where, "results": rows})
+        )
         return
-    print(f"{args.ckpt_path} on {where}: the median of {args.rounds} rounds, and their range")
+    model = f"{args.ckpt_path} at {args.revision}" if args.revision else args.ckpt_path
+    print(f"{model} on {where}: the median of {args.rounds} rounds, and their range")
     for (work, engine), samples in rates.items():
         unit, size = {"read": ("GB/s", 1e9), "multiply": ("GFLOP/s", 1e9)}.get(work, ("tokens/s", 1))
         middle = statistics.median(samples) / size
@@ -59,7 +63,7 @@ def run(args: Namespace) -> None:
 
 
 def measure(
-    model: str, new: int, prompt: int, rounds: int, wanted: list[str] | None
+    model: str, new: int, prompt: int, rounds: int, wanted: list[str] | None, revision: str | None = None
 ) -> dict[Any, list[float]]:
     """For each (work, engine), its rate in every round."""
     if min(new, prompt, rounds) < 1:
@@ -71,10 +75,10 @@ def measure(
     on_cpu = world.device().type == "cpu"
     if wanted and "llama.cpp" in wanted and not (peers.has_llama_cpp() and on_cpu):
         raise ValueError("llama.cpp is compared on a CPU, and needs: pip install llama-cpp-python gguf")
-    files = open_checkpoint(model)
+    files = open_checkpoint(model, revision)
     check_length("the run of --prompt_len", prompt + 1, 0, context_of(files.config))
     check_length("the run of --output_len", new + 1, 0, context_of(files.config))
-    decoder = Decoder.from_pretrained(model)
+    decoder = Decoder.from_pretrained(files.folder)
     engines = {"lablib": peers.ours(decoder)}
     if wanted is None:
         wanted = ["transformers", *["llama.cpp"] * (peers.has_llama_cpp() and on_cpu)]
@@ -83,7 +87,7 @@ def measure(
             "the peers cannot read a FasterTransformer folder: add --peers, with nothing after it"
         )
     if decoder.kernels == "numba":
-        engines["lablib int8"] = peers.ours(Decoder.from_pretrained(model, quantize="int8"))
+        engines["lablib int8"] = peers.ours(Decoder.from_pretrained(files.folder, quantize="int8"))
     if isinstance(files, Checkpoint):
         for kind in ("F16", "Q8_0") if "llama.cpp" in wanted else ():
             engines[f"llama.cpp {kind}"] = peers.llama_cpp(files, kind, BATCH, max(prompt, new) + 1)

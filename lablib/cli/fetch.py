@@ -22,6 +22,17 @@ MODELS = {
     "google-bert/bert-base-uncased": _WHOLE,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _WHOLE,
 }
+# What the notebooks' saved outputs were made with. They load each model's main branch, which its owner can move.
+TESTED_COMMITS = {
+    "EleutherAI/pythia-14m": "cf967c0a9a04383db6f7b1108d86b2962634b4ac",
+    "EleutherAI/pythia-70m": "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
+    "EleutherAI/pythia-160m": "50f5173d932e8e61f858120bcb800b97af589f46",
+    "EleutherAI/pythia-1.4b": "fedc38a16eea3bd36a96b906d78d11d2ce18ed79",
+    "google-t5/t5-small": "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
+    "google/flan-t5-small": "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,6 +51,19 @@ def cached(name: str) -> list[Path]:
     return list(found.values()) if needed <= set(found) else []
 
 
+def other_commits() -> list[str]:
+    """A sentence for each model in the cache that is not the one that the course was tested with."""
+    notes = []
+    for name in MODELS:
+        tested = TESTED_COMMITS[name]
+        for commit in {path.parent.name for path in cached(name)} - {tested}:
+            notes.append(
+                f"{name} is at commit {commit[:7]}, and the course was tested with {tested[:7]}: "
+                "its numbers may differ from the saved ones."
+            )
+    return notes
+
+
 def run(args: Namespace) -> None:
     from huggingface_hub import constants
 
@@ -48,6 +72,8 @@ def run(args: Namespace) -> None:
             download(name, patterns)
         size = sum(path.stat().st_size for path in cached(name))
         print(f"{name:<38}{f'{math.ceil(size / 1e6):6} MB' if size else '  missing'}", flush=True)
+    for note in other_commits():
+        print(note)
     missing = [name for name in MODELS if not cached(name)]
     if missing:
         raise OSError(

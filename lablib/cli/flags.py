@@ -18,6 +18,7 @@ from .prompts import parse_ids, read_prompts
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
+REVISION_HELP = "a branch, tag or commit of a hub model, such as step1000 (main)"
 ROUNDS = 10
 _MPI = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _FLAG_OF = {
@@ -40,6 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("model").add_argument
     add("--ckpt_path", default=DEFAULT_MODEL, metavar="PATH", help="folder or hub name (%(default)s)")
+    add("--revision", metavar="NAME", help=REVISION_HELP)
     add("--tokenizer_path", metavar="PATH", help="by default, the checkpoint's own")
     add("--tensor_para_size", type=int, default=1, metavar="N", help="ranks that share each layer (1)")
     add("--pipeline_para_size", type=int, default=1, metavar="N", help="stages (1)")

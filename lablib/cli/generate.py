@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.hub import commit_of
+from ..checkpoints.together import check_same_commit
 from ..comm import Mesh
 from ..decoder.config import Config, Share
 from ..decoder.decoder import Decoder
@@ -37,12 +39,14 @@ _loaded: list[Decoder] = []  # on each rank
 def run(args: Namespace) -> None:
     flags.check(args)
     mesh = Mesh(pp=args.pipeline_para_size, tp=args.tensor_para_size)
-    files = open_checkpoint(args.ckpt_path)
+    files = open_checkpoint(args.ckpt_path, args.revision)
     shares = [files.config.share(mesh, rank) for rank in range(mesh.size)]
     tokenizer = tokenizer_for(files.folder, args.tokenizer_path)
     options = flags.options(args)
     batches = _batches(args, options, files.config, tokenizer)
     _check_sizes(batches, files.config, shares, DTYPES[args.inference_data_type])
+    if flags.under_torchrun():
+        check_same_commit(commit_of(args.ckpt_path, files.folder), mesh)
     report: dict[str, Any] = {"results": []}
     with _ranks(mesh) as on_ranks:
         on_ranks(_load, args, str(files.folder), mesh)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import comm
+from ..checkpoints.hub import commit_of
+from ..checkpoints.together import check_same_commit
 from ..comm import Mesh
 from ..kernels import Kernels, choose_kernels
 from . import loop
@@ -60,6 +62,7 @@ class Decoder:
         kernels: str | Kernels = "auto",
         quantize: str | None = None,
         tokenizer: str | Path | None = None,
+        revision: str | None = None,
     ) -> Self:
         """Load this rank's share of a hub model, a transformers folder or a FasterTransformer folder.
 
@@ -69,6 +72,7 @@ class Decoder:
             For kernels of your own, give an instance of `lablib.kernels.Kernels`.
         quantize: "int8" halves 16-bit weights, for the numba kernels.
         tokenizer: a name or folder, if not the checkpoint's own.
+        revision: a branch, a tag or a commit of a hub model, such as Pythia's "step1000".
         """
         if mesh is None:
             mesh = Mesh(tp=1)
@@ -78,8 +82,9 @@ class Decoder:
             check_own_kernels(kernels, mesh, device, dtype, quantize)
         else:
             kernels = choose_kernels(kernels, choose_device(device, mesh), dtype or torch.float32, quantize)
-        files = open_checkpoint(name_or_folder)
+        files = open_checkpoint(name_or_folder, revision)
         share = files.config.share(mesh)
+        check_same_commit(commit_of(name_or_folder, files.folder), mesh)
         loaded_tokenizer = tokenizer_for(files.folder, tokenizer)
         model = Model(files.config, mesh, share, kernels, Weights(files, mesh, kernels))
         # Building a step compiles its Numba kernels: better now than in the middle of the first answer.

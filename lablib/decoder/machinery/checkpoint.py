@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoints.fastertransformer import ConvertedFolder
-from ...checkpoints.hub import AGAIN, BINS, SAFETENSORS, Wanted, local_folder
+from ...checkpoints.hub import AGAIN, Wanted, local_folder
 from ...checkpoints.mapped import MappedTensor
 from ...checkpoints.reader import Reader, open_weights
 from ...sharding.layout import Layout
@@ -46,10 +46,10 @@ class ModelFiles:
         return stored.read(layout, rank, dtype=dtype)
 
 
-def open_checkpoint(name_or_folder: str | Path) -> ModelFiles:
+def open_checkpoint(name_or_folder: str | Path, revision: str | None = None) -> ModelFiles:
     """A hub model, a transformers folder or a FasterTransformer folder."""
-    wanted = Wanted([*TOKENIZER_FILES, *SAFETENSORS], _is_complete, read_config_json, BINS)
-    folder = local_folder(name_or_folder, wanted)
+    wanted = Wanted([*TOKENIZER_FILES, "config.json"], _is_complete, read_config_json, weights=True)
+    folder = local_folder(name_or_folder, wanted, revision=revision)
     is_local = folder == Path(name_or_folder).expanduser()
     if is_local and (folder / "config.ini").exists():
         return Converted(folder)
@@ -72,7 +72,7 @@ class Checkpoint(ModelFiles):
 
     def __init__(self, folder: Path) -> None:
         config, tied, attention_bias = read_config_json(folder / "config.json")
-        reader = open_weights(folder, allow_bin=True)
+        reader = open_weights(folder)
         keys = {}
         for key in reader.shapes:
             name = key.removeprefix("gpt_neox.").replace("lm_head.", "embed_out.")
