@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import pickle
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from helpers import randn, seeded, tiny_neox, token_ids, twin
 from models import Block, Lambda
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 
 from lablib import (
     Mesh,
@@ -235,6 +237,45 @@ def test_a_transformers_model_on_a_grid_and_the_modelled_cost_is_that_of_the_tra
     assert any(solution.layout(name).spec.axes for name, _ in model.named_parameters())
     talking = four.run(checks.applied, pickle.loads(pickle.dumps(solution)), model, (ids,), price=True)[0]
     assert talking == pytest.approx(solution.cost - sum(s.compute_cost for s in solution.strategies.values()))
+
+
+def merged_heads(x, w, merge):
+    heads = (x @ w).view(2, 4, 2, 8).transpose(1, 2)
+    return merge(F.scaled_dot_product_attention(heads, heads * 2, heads).transpose(1, 2))
+
+
+MERGES = {
+    "view": lambda y: y.contiguous().view(2, 4, 16),
+    "strides matter": lambda y: y.contiguous().as_strided((8, 16), (16, 1)),
+    "then in place": lambda y: (y.reshape(2, 4, 16) * 2).relu_().view(8, 16).clone(),
+}
+
+
+@pytest.mark.parametrize("merge", MERGES)
+@pytest.mark.parametrize(
+    "solved_with, applied_with", [("MATH", "FLASH_ATTENTION"), ("FLASH_ATTENTION", "MATH")]
+)
+def test_a_plan_fits_a_device_whose_attention_has_other_strides(two, merge, solved_with, applied_with):
+    """The CPU's two attention kernels differ as the CPU's and a GPU's can."""
+    model = seeded(lambda: Lambda(functools.partial(merged_heads, merge=MERGES[merge]), (16, 16)))
+    x = randn(2, 4, 16).requires_grad_()
+    with sdpa_kernel(getattr(torch.nn.attention.SDPBackend, solved_with)):
+        solution = solve(model, (x,), Mesh(2, alpha=0), flops=1e3)
+    assert solution.layout("scaled_dot_product_attention").spec.axes
+
+    def run():
+        with sdpa_kernel(getattr(torch.nn.attention.SDPBackend, applied_with)):
+            checks.applied(solution, model, (x,))
+
+    two.run(run)
+
+
+@pytest.mark.parametrize("merge", MERGES)
+def test_a_plan_from_the_meta_device_fits_the_cpu(two, merge):
+    model = seeded(lambda: Lambda(functools.partial(merged_heads, merge=MERGES[merge]), (16, 16)))
+    x = randn(2, 4, 16)
+    solution = solve(twin(model).to("meta"), (x.to("meta"),), Mesh(2, alpha=0), flops=1e3)
+    two.run(checks.applied, solution, model, (x,))
 
 
 def test_an_operation_with_no_rule_is_named():

@@ -15,7 +15,7 @@ from ..sharding.machinery.parameters import shard_parameter, table_of
 from ..sharding.randomness import RandomStream, agreed_seed
 from .assignment import Assignment
 from .graph import Node
-from .machinery.export import arguments_of
+from .machinery.export import arguments_of, only_rearranges_memory
 from .machinery.traced import TracedModule, Values, is_random
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -53,10 +53,13 @@ class Executor:
         values = self.traced.starting_values(self.module, inputs)
         for source in self.traced.operations:
             node = self.traced.nodes[source]
-            args, kwargs = self._prepare_inputs(source, values)
-            random_numbers = self.streams[node]() if node in self.streams else nullcontext()
-            with random_numbers:
-                values[source.name] = self._run(source, args, kwargs)
+            if only_rearranges_memory(source):  # such as `contiguous`, which needs no strategy
+                values[source.name] = self.traced.call_as_it_is(source, values)
+            else:
+                args, kwargs = self._prepare_inputs(source, values)
+                random_numbers = self.streams[node]() if node in self.streams else nullcontext()
+                with random_numbers:
+                    values[source.name] = self._run(source, args, kwargs)
             self.traced.free_inputs(source, values)
         args, _ = self._prepare_inputs(self.traced.output, values)  # the output's strategy wants them whole
         return self.traced.hand_back(self.module, args[0])

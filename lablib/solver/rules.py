@@ -156,7 +156,7 @@ def reduction(arguments: Arguments, shapes: list[Shape], out: Shape) -> Rule | N
     return Rule((labels,), output, "rowwise", flops=math.prod(shapes[0]))
 
 
-@rule_for("transpose", "permute", "contiguous", "alias", "detach")
+@rule_for("transpose", "permute", "alias", "detach")
 def transpose(arguments: Arguments, shapes: list[Shape], out: Shape) -> Rule:
     """The labels move with their dimensions, if those move at all."""
     ndim = len(out)
@@ -189,7 +189,7 @@ def along_one_dim(arguments: Arguments, shapes: list[Shape], out: Shape) -> Rule
     return Rule((labels,) * len(shapes), output, kind)
 
 
-@rule_for("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
+@rule_for("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 def reshape(arguments: Arguments, shapes: list[Shape], out: Shape) -> Rule | None:
     """A split survives a reshape between two dimensions that have the same number of elements in front.
 

@@ -25,8 +25,19 @@ def trace_nodes(module: nn.Module, inputs: Inputs) -> list[Node]:
 
 
 def distinct(nodes: dict[fx.Node, Node]) -> list[Node]:
-    """Tied weights are several of torch's nodes, but one of ours."""
+    """Tied weights, or a tensor and its contiguous copy, are several of torch's nodes, but one of ours."""
     return list(dict.fromkeys(nodes.values()))
+
+
+def only_rearranges_memory(source: fx.Node) -> bool:
+    """Such a call is in the graph only if its input's strides need it, and those differ by device, as attention's do.
+
+    So it gets no node of ours, and a plan that was solved on one device fits any other.
+    """
+    op = _operator_name(source)
+    return op == "contiguous" or (
+        op == "clone" and source.kwargs.get("memory_format") == torch.contiguous_format
+    )
 
 
 def on_meta_device(inputs: Inputs) -> Inputs:
@@ -63,6 +74,9 @@ def read_graph(program: ExportedProgram, module: nn.Module, inputs: Inputs) -> d
     nodes: dict[fx.Node, Node] = {}
     parameters: dict[int, Node] = {}
     for source in program.graph.nodes:
+        if only_rearranges_memory(source):
+            nodes[source] = nodes[source.all_input_nodes[0]]
+            continue
         node = _read_node(source, [nodes[used] for used in _tensor_inputs(source)])
         path = signature.inputs_to_parameters.get(source.name)
         if path:
@@ -80,7 +94,8 @@ def read_graph(program: ExportedProgram, module: nn.Module, inputs: Inputs) -> d
     for node in distinct(nodes):
         uses.update(node.inputs)
     for source, node in nodes.items():
-        split_by_heads(source, node, uses)
+        if not only_rearranges_memory(source):
+            split_by_heads(source, node, uses)
         if source.target is operator.getitem:
             _split_as_its_list(node)
     return nodes
@@ -130,6 +145,8 @@ def _read_node(source: fx.Node, inputs: list[Node]) -> Node:
 def _operator_name(source: fx.Node) -> str:
     function = getattr(source.target, "overloadpacket", source.target)
     name = getattr(function, "__name__", source.op)
+    if name == "_unsafe_view":  # what a reshape becomes instead of a view, if it had to copy first
+        return "view"
     return "input" if name in ("placeholder", "get_attr") else name
 
 

@@ -22,10 +22,14 @@ class TracedModule:
         zeros = tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device=device), examples)
         program = export(module, zeros)
         self.nodes = read_graph(program, module, zeros)
-        if _names_and_shapes(distinct(self.nodes)) != _names_and_shapes(solved):
+        if _outline(distinct(self.nodes)) != _outline(solved):
             raise ValueError(
                 "this solution is for a module with another graph or other shapes; call solve on this one"
             )
+        for node, original in zip(distinct(self.nodes), solved):
+            node.name = (
+                original.name
+            )  # torch numbers the calls, and counts those that only rearrange memory too
 
         # The program itself is not kept, because it would keep the whole weights alive.
         self._signature = program.graph_signature
@@ -73,6 +77,11 @@ class TracedModule:
             values[source.name] = getattr(self._graph_module, str(source.target))
         return values
 
+    def call_as_it_is(self, source: fx.Node, values: Values) -> Any:
+        args, kwargs = fx.map_arg((source.args, source.kwargs), lambda producer: values[producer.name])
+        assert callable(source.target)
+        return source.target(*args, **kwargs)
+
     def free_inputs(self, source: fx.Node, values: Values) -> None:
         """Forget the values that `source` was the last to need."""
         for used in source.all_input_nodes:
@@ -116,8 +125,14 @@ def _device_of(module: nn.Module) -> torch.device:
     return device
 
 
-def _names_and_shapes(nodes: list[Node]) -> list[object]:
-    return [(node.name, node.shape) for node in nodes]
+def _outline(nodes: list[Node]) -> list[object]:
+    """What each node does, to which others, and the shape that comes of it."""
+    position = {node: i for i, node in enumerate(nodes)}
+    outline: list[object] = []
+    for node in nodes:
+        what = node.name if node.op == "parameter" else node.op
+        outline.append((what, [position[producer] for producer in node.inputs], node.shape))
+    return outline
 
 
 def _shapes(leaves: list[object]) -> list[object]:
