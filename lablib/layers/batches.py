@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..comm import Mesh
@@ -56,8 +57,8 @@ def shard_batch(batch: Batch, mesh: Mesh) -> Batch:
 def _own_labels(labels: Tensor, own_rows: slice, sizes: list[int]) -> Labels:
     """This replica's labels, which remember the whole batch's. `sizes` has each replica's number of rows."""
     whole = labels.clone()
-    targets = [int((share != IGNORED).sum()) for share in whole.split(sizes)]
-    uneven = len(set(targets)) > 1
+    targets = torch.stack([(share != IGNORED).sum() for share in whole.split(sizes)])
+    uneven = (targets != targets[0]).any()
     return Labels.of(whole[own_rows].clone(), whole, ShardedBatch(replicas=len(sizes), uneven=uneven))
 
 

@@ -1,12 +1,14 @@
 """Adding up, or averaging, the gradients of weights that several ranks hold."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import comm
 from ..comm import Axis
+from ..sharding.machinery.readings import numbers_on, when_read
 
 _BUCKET_BYTES = 25 * 2**20  # as in torch's DDP
 
@@ -20,17 +22,22 @@ def reduce_gradients(parameters: Iterable[Tensor], axis: Axis, op: str) -> None:
     for bucket in _buckets(trained):
         # A rank that did not use a weight has no gradient for it. It sends zeros, and a flag that says so.
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
-        flags = grads[0].new_tensor([p.grad is not None for p in bucket])
+        flags = numbers_on(grads[0].device, [p.grad is not None for p in bucket], grads[0].dtype)
 
         pieces = [grad.flatten() for grad in grads] + [flags]
         reduced = comm.all_reduce(torch.cat(pieces), axis, op=op)  # one message for the whole bucket
         *results, flags = reduced.split([piece.numel() for piece in pieces])
 
-        for parameter, grad, result, used_anywhere in zip(bucket, grads, results, flags.tolist()):
-            if used_anywhere:
-                parameter.grad = grad.copy_(result.view(grad.shape))
-            else:
-                parameter.grad = None
+        for i, parameter in enumerate(bucket):
+            used_here = parameter.grad is not None
+            parameter.grad = grads[i].copy_(results[i].view(parameter.shape))
+            if not used_here:
+                when_read(flags[i] != 0, partial(_drop_if_unused, parameter))
+
+
+def _drop_if_unused(parameter: Tensor, used_anywhere: list[float]) -> None:
+    if not any(used_anywhere):
+        parameter.grad = None
 
 
 def _buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -1,13 +1,12 @@
 """Cross entropy of logits that are split by vocabulary. Only a few numbers per token travel."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import comm
 from ..comm import Axis
 from ..sharding import patterns
-from ..sharding.lookup import check_ids
+from ..sharding.machinery.ids import refuse_unknown_ids
 from .machinery.checks import check_loss_arguments
 from .machinery.labels import count_targets
 
@@ -31,22 +30,22 @@ def vocab_parallel_cross_entropy(
     # The first all-reduce finds each token's largest logit. With that subtracted, exp cannot overflow.
     largest, widths = _largest_and_widths(z.detach(), axis)
     z = z - largest.unsqueeze(-1)
-    vocabulary = sum(widths)
-    first_own_id = sum(widths[: axis.index])
+    vocabulary = widths.sum()
+    first_own_id = widths[: axis.index].sum()
 
     # One rank holds a token's z[target]. The others add zero.
     counted = target != ignore_index
-    check_ids(target[counted], vocabulary)
     local_target = target - first_own_id
     is_mine = counted & (local_target >= 0) & (local_target < z.shape[-1])
     z_target = _pick(z, local_target, is_mine)
     if label_smoothing:  # a share of the truth is spread over the whole vocabulary, not over our block
-        z_target = z_target * (1 - label_smoothing) + z.sum(-1) * (label_smoothing / vocabulary)
+        z_target = z_target * (1 - label_smoothing) + z.sum(-1) / vocabulary * label_smoothing
 
     # The second all-reduce finishes both sums.
     own_parts = torch.stack([z.exp().sum(-1), z_target])
     sum_of_exp, z_target = patterns.allreduce_fwd_identity_bwd(own_parts, axis)
     losses = (sum_of_exp.log() - z_target).masked_fill(~counted, 0)
+    losses = refuse_unknown_ids(losses, target.masked_fill(~counted, 0), vocabulary)
 
     if reduction == "mean":
         return losses.sum() / count_targets(target, ignore_index).to(losses)
@@ -55,17 +54,18 @@ def vocab_parallel_cross_entropy(
     return losses
 
 
-def _largest_and_widths(z: Tensor, axis: Axis) -> tuple[Tensor, list[int]]:
+def _largest_and_widths(z: Tensor, axis: Axis) -> tuple[Tensor, Tensor]:
     """Each token's largest logit on any rank, and how many ids each rank holds. One message carries both."""
     width = z.shape[-1]
     own_largest = z.amax(-1) if width > 0 else z.new_full(z.shape[:-1], -torch.inf)
     # Each rank writes its width at its own position, among zeros, so the maximum lists all the widths.
-    own_width = F.one_hot(torch.tensor(axis.index, device=z.device), axis.size) * width
+    positions = torch.arange(axis.size, device=z.device)
+    own_width = (positions == axis.index) * width
     both = comm.all_reduce(torch.cat([own_largest.flatten(), own_width]), axis, op="max")
 
     tokens = own_largest.numel()
     largest = both[:tokens].view(own_largest.shape)
-    widths = both[tokens:].long().tolist()
+    widths = both[tokens:].long()
     return largest, widths
 
 

@@ -58,7 +58,7 @@ class Executor:
                 return []
             output = self.loss(output, microbatch)
             # The number goes back to every stage, with the gradients.
-            self.messages.losses[action.microbatch] = output.item()
+            self.messages.losses[action.microbatch] = output.detach()
 
         outputs = _as_tensors(output, action.stage)
         if torch.is_grad_enabled():

@@ -11,6 +11,7 @@ from .. import comm
 from ..comm import Axis
 from ..layers.machinery.labels import IGNORED
 from ..sharding.layout import even_sizes
+from ..sharding.machinery.readings import moved
 from ..transport.torch_internals import tree_flatten, tree_unflatten
 
 
@@ -20,7 +21,6 @@ class Microbatch:
     target: object  # for the loss
     shared: dict[str, object]  # for every stage
     rows: int
-    terms: int  # that a mean loss over it has
     weight: float = 1.0  # of its loss
 
 
@@ -41,7 +41,7 @@ def cut_batch(
     microbatches = []
     for i, rows in enumerate(sizes):
         inputs, target, shared = tree_unflatten([of_leaf[i] for of_leaf in pieces], structure)
-        microbatches.append(Microbatch(inputs, target, shared, rows, _count_terms(target, rows)))
+        microbatches.append(Microbatch(inputs, target, shared, rows))
     return microbatches
 
 
@@ -53,18 +53,26 @@ def weigh_by_rows(microbatches: Sequence[Microbatch]) -> None:
 
 def weigh_by_targets(microbatches: Sequence[Microbatch], replicas: Axis, device: torch.device) -> None:
     """Each gets its share of the targets of all replicas."""
-    counts = [microbatch.terms for microbatch in microbatches]
-    total = int(comm.all_reduce(torch.tensor(sum(counts), device=device), replicas))
+    own = count_terms(microbatches, device)
+    of_all_replicas = comm.all_reduce(own.sum(), replicas)
+    *counts, total = torch.stack([*own, of_all_replicas]).tolist()  # the one wait for a GPU
     for microbatch, count in zip(microbatches, counts):
         microbatch.weight = replicas.size * count / max(total, 1)  # the replicas will be averaged, not added
 
 
-def _count_terms(target: object, rows: int) -> int:
-    if not _has_rows(target):
-        return rows
-    if target.dtype == torch.long:
-        return int((target != IGNORED).sum())
-    return target.numel()
+def count_terms(microbatches: Sequence[Microbatch], device: torch.device) -> Tensor:
+    """How many terms a mean loss over each of them has."""
+    counts = []
+    for microbatch in microbatches:
+        target = microbatch.target
+        if not _has_rows(target):
+            count = torch.full((), microbatch.rows, device=device)
+        elif target.dtype == torch.long:
+            count = (target != IGNORED).sum()
+        else:
+            count = torch.full((), target.numel(), device=device)
+        counts.append(moved(count, device))
+    return torch.stack(counts)
 
 
 def _has_rows(value: object) -> TypeGuard[Tensor]:

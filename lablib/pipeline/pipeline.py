@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..sharding.machinery.readings import postponed, read_pending
 from ..transport import world
 from ..transport.torch_internals import tree_map
 from .executor import Executor
@@ -61,11 +62,10 @@ class Pipeline:
                 self._weigh(microbatches)
             executor = self._execute(microbatches, self._weighted_loss)
 
-        losses = executor.messages.losses
-        loss = sum(losses[i] for i in sorted(losses))  # they are weighted already
+        losses = executor.messages.losses  # they are weighted already
         warn_if_unequal = self._reduction == "mean"  # a mean of unequal means is not the batch's mean
         return means.average_over_replicas(
-            loss, microbatches, self.stages.mesh, has_loss, warn_if_unequal, self._device()
+            losses, microbatches, self.stages.mesh, has_loss, warn_if_unequal, self._device()
         )
 
     @torch.no_grad()
@@ -74,6 +74,7 @@ class Pipeline:
         microbatches = cut_batch(inputs, None, shared, self._microbatch_count)
         with self.stages._one_step():
             predictions = self._execute(microbatches, loss=None).predictions
+        read_pending()
         if not predictions:
             return None
         in_order = [predictions[i] for i in sorted(predictions)]
@@ -85,7 +86,10 @@ class Pipeline:
         plan = self._training_plan if torch.is_grad_enabled() else self._forward_plan
         messages = Messages(plan, self._device())
         executor = Executor(self.stages, self._last_stage, microbatches, messages, loss)
-        self.spans = executor.run(plan.row)
+        with (
+            postponed()
+        ):  # the layers' checks wait for the step's end, so that the host need not wait for a GPU
+            self.spans = executor.run(plan.row)
         return executor
 
     def _weigh(self, microbatches: Sequence[Microbatch]) -> None:
@@ -99,7 +103,7 @@ class Pipeline:
     def _weighted_loss(self, output: object, microbatch: Microbatch) -> Tensor:
         assert self._loss is not None
         if microbatch.weight == 0:  # a mean over no targets would be NaN
-            return torch.zeros(())
+            return torch.zeros((), device=self._device())
         return self._loss(output, microbatch.target) * microbatch.weight
 
     def _device(self) -> torch.device:

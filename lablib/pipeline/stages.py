@@ -13,6 +13,7 @@ from ..comm.mesh import Subset
 from ..layers.gradients import reduce_gradients
 from ..layers.record import Record, no_sync, records_in
 from ..sharding.agreement import agree
+from ..sharding.machinery.readings import postponed
 from .machinery.ties import tied_weights
 
 
@@ -72,7 +73,9 @@ class Stages(nn.Module):
         for weight, holders in holders_of.items():  # each stage has found a share of a tied weight's gradient
             reduce_gradients([weight], holders, "sum")
             _add_gradient(weight, earlier[weight])
-        if has_replicas:
+        if not has_replicas:
+            return
+        with postponed():
             for each in records_in(self):
                 if not each.paused:  # by the user's own no_sync
                     each.average()

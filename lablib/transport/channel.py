@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+import struct
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from .tensors import plain
 from .torch_internals import eager
 
 _HEADER = 512  # bytes
+_TEXT = _HEADER - 8  # of those; the rest are the note, as a float64
 # For each group, the largest packet of the last channel that used it. Both ends know it.
 _largest: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
@@ -66,7 +68,9 @@ class Channel:
                 call(self._empty(1), peer, self._group)
 
     @eager
-    def send(self, tensors: Sequence[Tensor | None], note: float | None = None, label: str = "") -> list[Any]:
+    def send(
+        self, tensors: Sequence[Tensor | None], note: Tensor | float | None = None, label: str = ""
+    ) -> list[Any]:
         """Start sending, and return what to `wait()` on. `note` is a number that rides in the header."""
         with self._traced("send", self._dst, label, list(tensors)):
             return self._send(tensors, note)
@@ -103,16 +107,21 @@ class Channel:
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _send(self, tensors: Sequence[Tensor | None], note: float | None) -> list[Any]:
+    def _send(self, tensors: Sequence[Tensor | None], note: Tensor | float | None) -> list[Any]:
         values = [None if t is None else plain(t) for t in tensors]
         described = [None if t is None else _describe(t) for t in tensors]
-        text = json.dumps([note, *described], separators=(",", ":")).encode()
-        if len(text) > _HEADER:
+        text = json.dumps([note is not None, *described], separators=(",", ":")).encode()
+        if len(text) > _TEXT:
             raise ValueError(f"{len(tensors)} tensors are too many for one message: join some (about 12 fit)")
         expected = self._size
         sizes = [expected, self._size] if self._grow(described) else [expected]
         packet = self._empty(self._size)
-        packet[:_HEADER] = torch.frombuffer(bytearray(text.ljust(_HEADER)), dtype=torch.uint8)
+        # The host waits for no GPU here: neither to copy the header there, nor to read a note that is there.
+        stays_there = isinstance(note, Tensor) and not note.is_cpu
+        header = text.ljust(_TEXT) + struct.pack("d", 0 if stays_there or note is None else note)
+        packet[:_HEADER].copy_(torch.frombuffer(bytearray(header), dtype=torch.uint8), non_blocking=True)
+        if isinstance(note, Tensor) and stays_there:
+            packet[_TEXT:_HEADER].view(torch.float64).copy_(note)
         for slot, tensor in zip(_slots(packet, described), values):
             if tensor is not None:
                 slot.copy_(tensor.detach())
@@ -120,7 +129,9 @@ class Channel:
 
     def _recv(self, more: bool) -> tuple[list[Any], float | None]:
         packet = self._next()
-        note, *described = json.loads(packet[:_HEADER].cpu().numpy().tobytes())
+        header = packet[:_HEADER].cpu().numpy().tobytes()
+        has_note, *described = json.loads(header[:_TEXT])
+        note = struct.unpack("d", header[_TEXT:])[0] if has_note else None
         if self._grow(described):
             packet = self._next()
         # Listen early, so that it arrives while we compute. On a GPU that would be a kernel that spins.

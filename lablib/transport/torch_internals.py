@@ -31,7 +31,7 @@ require(
         ),
         (torch, "utils._pytree.tree_flatten utils._pytree.tree_unflatten utils._pytree.tree_leaves"),
         (torch, "utils._pytree.tree_map utils._pytree.tree_map_only"),
-        (torch, "Tensor._values Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"),
+        (torch, "Tensor._values Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"),
         (
             torch,
             "UntypedStorage._cdata ops.aten.add.Tensor._schema nn.utils.clip_grad._clip_grads_with_norm_",
@@ -98,6 +98,11 @@ def set_child_dict(module: nn.Module, children: dict[str, Any]) -> None:
 def module_hooks(module: nn.Module, kinds: Iterable[str] = HOOK_KINDS) -> Hooks:
     """By the ids of their handles."""
     return {key: hook for kind in kinds for key, hook in getattr(module, f"_{kind}_hooks").items()}
+
+
+def writes_to(tensor: Tensor) -> int | None:
+    """How often it or a view of it has been changed in place. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def has_gradient_hook(tensor: Tensor) -> bool:

@@ -48,6 +48,12 @@ def device() -> torch.device:
     return place(int(os.environ.get("LOCAL_RANK", 0)), choose_gpus(ranks_on_this_host()))
 
 
+def nearest_device() -> torch.device:
+    """For numbers that only the host needs: the CPU, unless the user's own group carries no CPU tensors."""
+    carries_them = not dist.is_initialized() or "gloo" in dist.get_backend_config()
+    return torch.device("cpu") if carries_them else device()
+
+
 def ranks_on_this_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...transport.torch_internals import eager, tree_leaves, tree_map_only
+from ...sharding.machinery.readings import moved
+from ...transport.torch_internals import eager, tree_leaves, tree_map_only, writes_to
 
 IGNORED = -100  # the label of padding, in torch and in transformers
 
@@ -27,12 +28,12 @@ class ShardedBatch:
     """What is known of one batch that was split among replicas. All that is made from its labels shares this."""
 
     replicas: int
-    uneven: bool  # do the replicas have different numbers of targets?
+    uneven: Tensor | None = None  # do the replicas have different numbers of targets?
     counted: Tensor | None = None  # what the last loss counted, in the whole batch
     weighted: bool = False  # a loss has been weighted, or was a sum
 
 
-# Uneven batches whose labels went through code that we cannot follow, since the last backward pass.
+# Batches whose labels went through code that we cannot follow, since the last backward pass.
 lost_track_of: deque[ShardedBatch] = deque(maxlen=16)
 
 
@@ -43,24 +44,30 @@ class Labels(Tensor):
     whole: Tensor
     _rows_first: bool  # no reshape has mixed the rows with the tokens yet
     _as_dealt: Tensor  # a copy, to notice changes in place
+    _writes: int | None
 
     @staticmethod
     def of(own: Tensor, whole: Tensor, batch: ShardedBatch, rows_first: bool = True) -> "Labels":
         labels = own.as_subclass(Labels)
         vars(labels).update(batch=batch, whole=whole, _rows_first=rows_first, _as_dealt=own.clone())
+        labels._writes = writes_to(own)
         return labels
 
     def fair_count(self, ignore_index: int | None, weight: Tensor | None = None) -> Tensor:
         """What to divide this replica's sum by, so that the mean over replicas is the whole batch's mean."""
         self._check_unchanged()
-        targets = self.whole.flatten() if ignore_index is None else self.whole[self.whole != ignore_index]
-        total = len(targets) if weight is None else weight[targets.to(weight.device, torch.long)].sum()
-        self.batch.counted = torch.as_tensor(total, dtype=torch.float64)
+        whole = moved(self.whole, self.device)
+        counts = torch.ones_like(whole, dtype=torch.bool) if ignore_index is None else whole != ignore_index
+        if weight is not None:
+            counts = weight[whole.masked_fill(~counts, 0).long()].masked_fill(~counts, 0)
+        self.batch.counted = counts.sum().double()
         self.batch.weighted = True
         return self.batch.counted / self.batch.replicas
 
     def _check_unchanged(self) -> None:
         own = self.as_subclass(Tensor)
+        if not own.is_cpu and self._writes is not None and writes_to(own) == self._writes:
+            return  # to compare the values, the host would wait for the GPU
         if not torch.equal(own.nan_to_num(), self._as_dealt.nan_to_num()):
             raise ValueError("these labels were changed after shard_batch: mask the whole batch's, before it")
 
@@ -92,7 +99,7 @@ class Labels(Tensor):
             result = args[0]._follow(func, plain_args[1:], plain_kwargs, result)
         if not isinstance(result, Labels) and torch.is_grad_enabled():
             given = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Labels))
-            lost_track_of.extend(labels.batch for labels in given if labels.batch.uneven)
+            lost_track_of.extend(labels.batch for labels in given if labels.batch.uneven is not None)
         return result
 
     def _follow(

@@ -9,9 +9,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ...sharding.machinery.readings import moved, when_read, when_read_in_the_step_of
+from ...transport.torch_internals import tree_leaves
 from .labels import IGNORED, Labels, lost_track_of
 
 _BITS = 24  # of a count
+_USE_A_MEAN_LOSS = "Give shard_batch's labels to one of torch's mean losses, with no other steps."
+_USE_SHARD_BATCH = "Deal the batch out with shard_batch(batch, mesh), and keep its labels whole."
 
 
 class TargetCounts:
@@ -20,16 +24,18 @@ class TargetCounts:
     def __init__(self) -> None:
         self._count: Tensor | None = None
 
-    def note(self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def note(
+        self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], output: object
+    ) -> None:
         """Count the targets of one call of `model`, unless its loss allows for the other replicas'."""
         given = dict(zip(_argument_names(type(model).forward), args)) | dict(kwargs)
         labels = given.get("labels")
         if not isinstance(labels, Tensor):
             return
         num_items = given.get("num_items_in_batch")
-        if num_items is not None:
+        if isinstance(num_items, Tensor | int | float):
             if isinstance(labels, Labels):
-                _warn_if_it_counts_the_whole_batch(num_items, labels, model)
+                _warn_if_it_counts_the_whole_batch(num_items, labels, model, output)
                 labels.batch.weighted = True
             return
         if isinstance(labels, Labels) and labels.batch.weighted:
@@ -44,12 +50,7 @@ class TargetCounts:
         Such a gradient has the bits of the count in one row, and their opposites in another. If all replicas
         counted alike, one of the two averages is still zero for every bit. Bits survive any dtype.
         """
-        unweighted = [batch for batch in lost_track_of if not batch.weighted]
-        lost_track_of.clear()
-        if unweighted:
-            warn_of_unequal_means(
-                "Give shard_batch's labels to one of torch's mean losses, with no other steps."
-            )
+        _warn_of_unweighted_batches()
         count = self._count
         self._count = None
         trained = [parameter for parameter in parameters if parameter.requires_grad]
@@ -58,25 +59,35 @@ class TargetCounts:
             return
 
         bits = (count >> torch.arange(_BITS, device=count.device)) & 1
-        counter = trained[-1].new_zeros(
-            2, _BITS, requires_grad=True
-        )  # of this dtype, it joins the last bucket
-        counter.grad = torch.stack([bits, 1 - bits]).to(counter)
+        counter = trained[-1].new_zeros(2, _BITS, requires_grad=True)  # so it joins the last bucket
+        counter.grad = moved(torch.stack([bits, 1 - bits]), counter.device).to(counter.dtype)
         yield [counter]
         bits_that_differ = (counter.grad != 0).all(0)
-        if bits_that_differ.any():
-            warn_of_unequal_means(
-                "Deal the batch out with shard_batch(batch, mesh), and keep its labels whole."
+        warn_if_unequal(bits_that_differ, _USE_SHARD_BATCH)
+
+
+def _warn_of_unweighted_batches() -> None:
+    unweighted = [batch for batch in dict.fromkeys(lost_track_of) if not batch.weighted]
+    lost_track_of.clear()
+    for batch in unweighted:
+        assert batch.uneven is not None
+        warn_if_unequal(batch.uneven, _USE_A_MEAN_LOSS)
+
+
+def _warn_if_it_counts_the_whole_batch(
+    num_items: Tensor | float, labels: Labels, model: nn.Module, output: object
+) -> None:
+    def warn(it_does: list[float]) -> None:
+        if any(it_does):
+            warnings.warn(
+                "num_items_in_batch counts the whole batch, and the replicas' gradients are averaged as well, "
+                "so they come out too small. Put it into the batch that you give to shard_batch.",
+                stacklevel=3,
             )
 
-
-def _warn_if_it_counts_the_whole_batch(num_items: object, labels: Labels, model: nn.Module) -> None:
-    if num_items == _count_targets(labels.whole, model):
-        warnings.warn(
-            "num_items_in_batch counts the whole batch, and the replicas' gradients are averaged as well, so "
-            "they come out too small. Put it into the batch that you give to shard_batch.",
-            stacklevel=3,
-        )
+    same = _count_targets(moved(labels.whole, labels.device), model) == num_items
+    loss = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), same)
+    when_read_in_the_step_of(loss, same, warn)
 
 
 def _count_targets(labels: Tensor, model: nn.Module) -> Tensor:
@@ -90,6 +101,14 @@ def _count_targets(labels: Tensor, model: nn.Module) -> Tensor:
 def _argument_names(forward: Callable[..., object]) -> list[str]:
     """Those of a forward method, without `self`."""
     return list(inspect.signature(forward).parameters)[1:]
+
+
+def warn_if_unequal(counts_differ: Tensor, way_out: str) -> None:
+    def warn(they_do: list[float]) -> None:
+        if any(they_do):
+            warn_of_unequal_means(way_out)
+
+    when_read(counts_differ, warn)
 
 
 def warn_of_unequal_means(way_out: str) -> None:

@@ -181,7 +181,7 @@ def _after_forward(
 ) -> None:
     record = record_of(model)
     if record and record.mesh["dp"].size > 1 and torch.is_grad_enabled():
-        record._target_counts.note(model, args, kwargs)
+        record._target_counts.note(model, args, kwargs, output)
 
 
 @functools.cache

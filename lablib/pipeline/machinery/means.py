@@ -1,6 +1,7 @@
 """A mean of unequal means is not the batch's mean. Find out when a step takes one, and warn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from ... import comm
 from ...comm import Mesh
 from ...layers.machinery.labels import Labels, ShardedBatch
-from ...layers.machinery.target_counts import warn_of_unequal_means
-from ..microbatches import Microbatch
+from ...layers.machinery.target_counts import warn_if_unequal, warn_of_unequal_means
+from ...sharding.machinery.readings import moved, postponed, read, when_read
+from ..microbatches import Microbatch, count_terms
 
 
 def stop_labels_weighing_their_loss(target: object) -> None:
@@ -22,46 +24,63 @@ def watch_targets(microbatches: Sequence[Microbatch]) -> None:
     """The targets stay the same, but note how many of them a loss counts."""
     for microbatch in microbatches:
         assert isinstance(microbatch.target, Tensor)
-        microbatch.target = Labels.of(
-            microbatch.target, microbatch.target, ShardedBatch(replicas=1, uneven=False)
-        )
-
-
-def _check_what_was_counted(microbatches: Sequence[Microbatch]) -> None:
-    ratios = set()
-    for microbatch in microbatches:
-        target = microbatch.target
-        if isinstance(target, Labels) and target.batch.counted is not None:
-            ratios.add(round(float(target.batch.counted) / microbatch.terms, 6))
-    if len(ratios) > 1:
-        warn_of_unequal_means(
-            "The loss counts other targets than those that are not -100: shift and mask them before the step."
-        )
+        microbatch.target = Labels.of(microbatch.target, microbatch.target, ShardedBatch(replicas=1))
 
 
 def average_over_replicas(
-    loss: float,
+    losses: Mapping[int, Tensor | float],
     microbatches: Sequence[Microbatch],
     mesh: Mesh,
     has_loss: bool,
-    warn_if_unequal: bool,
+    must_be_equal: bool,
     device: torch.device,
 ) -> float:
-    """The mean of the replicas' losses, on every rank. has_loss: this rank holds the last stage."""
-    counts = [microbatch.terms for microbatch in microbatches]
-    _check_what_was_counted(microbatches)
+    """The mean over replicas of the sum of `losses`, on every rank. It reads all that the step has put off.
 
+    has_loss: this rank holds the last stage. must_be_equal: warn if the parts' numbers of targets are not.
+    """
+    counts = count_terms(microbatches, device)
     # With a backward pass, every stage has heard the loss. Without, only the last knows it.
     training = torch.is_grad_enabled()
     everyone = mesh["dp"] if training else mesh["pp", "dp"]
-    count = sum(counts) if training or has_loss else 0
-    own = torch.tensor([loss, count, count**2], dtype=torch.float64, device=device)
-    total, count_sum, square_sum = comm.all_reduce(own, everyone).tolist()
+    count = counts.sum() * (training or has_loss)
+    own = torch.stack([_add_up(losses, device), count, count**2])
+    sums = comm.all_reduce(own, everyone)
 
+    with postponed():
+        _check_what_was_counted(microbatches, counts)
+        if must_be_equal:
+            when_read(torch.cat([sums[1:], counts]), partial(_check_equal, microbatches, mesh["dp"].size))
+    return read(sums)[0] / mesh["dp"].size
+
+
+def _add_up(losses: Mapping[int, Tensor | float], device: torch.device) -> Tensor:
+    """In float64, and in the same order on every stage."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for _, loss in sorted(losses.items()):
+        total += loss.reshape(()) if isinstance(loss, Tensor) else loss
+    return total
+
+
+def _check_equal(microbatches: Sequence[Microbatch], replicas: int, values: list[float]) -> None:
+    count_sum, square_sum, *counts = values
     # The counts' mean square is their mean, squared, only if all are equal.
-    replicas_differ = square_sum * mesh["dp"].size != count_sum**2
+    replicas_differ = square_sum * replicas != count_sum**2
     rows = sum(microbatch.rows for microbatch in microbatches)
     microbatches_differ = any(n * rows != sum(counts) * each.rows for n, each in zip(counts, microbatches))
-    if warn_if_unequal and (replicas_differ or microbatches_differ):
+    if replicas_differ or microbatches_differ:
         warn_of_unequal_means('Give the Pipeline reduction="tokens".')
-    return total / mesh["dp"].size
+
+
+def _check_what_was_counted(microbatches: Sequence[Microbatch], counts: Tensor) -> None:
+    ratios = []
+    for i, microbatch in enumerate(microbatches):
+        target = microbatch.target
+        if isinstance(target, Labels) and target.batch.counted is not None:
+            ratios.append(moved(target.batch.counted, counts.device) / counts[i])
+    if ratios:
+        rounded = torch.stack(ratios).round(decimals=6)
+        warn_if_unequal(
+            rounded != rounded[0],
+            "The loss counts other targets than those that are not -100: shift and mask them before the step.",
+        )

@@ -57,7 +57,8 @@ class Messages:
     """Those of one step. A send never waits, so a valid schedule cannot deadlock."""
 
     def __init__(self, plan: MessagePlan, device: torch.device) -> None:
-        self.losses: dict[int, float] = {}  # each travels back with its gradients, so all ranks learn it
+        # Each travels back with its gradients, so all ranks learn it.
+        self.losses: dict[int, Tensor | float] = {}
         self._plan = plan
         self._incoming = [deque(actions) for actions in plan.incoming]
         self._channels = {link: Channel(plan.axis, *link, device) for link in plan.links}

@@ -26,7 +26,7 @@ def tied_weights(placements: Mapping[Tensor, Placement]) -> dict[Tensor, Axis]:
 def _check_tie(weight: Tensor, placement: Placement) -> Axis:
     holders = placement.holders
     assert holders is not None
-    flags = torch.tensor([weight.requires_grad, not placement.tie_agreed], device=world.device())
+    flags = torch.tensor([weight.requires_grad, not placement.tie_agreed], device=world.nearest_device())
     trained, replaced = comm.all_reduce(flags.long(), holders).tolist()
     if 0 < trained < holders.size:
         raise ValueError(

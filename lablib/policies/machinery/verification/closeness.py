@@ -67,7 +67,7 @@ def tolerance_for(tensors: Iterable[Tensor]) -> float:
     device = world.device().type
     if torch.is_autocast_enabled(device):
         dtypes.add(torch.get_autocast_dtype(device))
-    if device == "cuda" and torch.float32 in dtypes and torch.get_float32_matmul_precision() != "highest":
+    if device == "cuda" and torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)  # TF32 has as many digits
     return max(TOLERANCES.get(dtype, 0) for dtype in dtypes | {torch.float64})
 
