@@ -35,6 +35,7 @@ def kernel(operator, torchs_kernel, keys, *args, **kwargs):
 def install():
     dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     dist.distributed_c10d._NCCL_AVAILABLE = True
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP's timer for CUDA is not in a CPU build
     dist.ProcessGroupGloo._group_start = dist.ProcessGroupGloo._group_end = lambda self: None
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):

@@ -4,8 +4,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <chrono>
-
 #include "waits.h"
 
 namespace stand_in {
@@ -21,8 +19,6 @@ inline int device_count() {
 inline Device with_index(Device device) { return device.has_index() ? device : Device(kCUDA, current_device); }
 
 struct DeviceGuard final : impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;  // an event is a reading of it
-
   DeviceType type() const override { return kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return device_count(); }
   Device getDevice() const override { return {kCUDA, current_device}; }
@@ -46,7 +42,7 @@ struct DeviceGuard final : impl::DeviceGuardImplInterface {
 
   void record(void** event, const Stream&, DeviceIndex, EventFlag) const override {
     delete static_cast<Clock::time_point*>(*event);
-    *event = new Clock::time_point(Clock::now());
+    *event = new Clock::time_point(device_time());
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Clock::time_point*>(event); }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {

@@ -174,7 +174,7 @@ class Launch {
       stack[i] = map_tensors(stack[i], [&](const Tensor& x) {
         for (auto& [on_device, on_host] : aliases)
           if (on_host.is_same(x)) return on_device;
-        if (copies) return x;
+        if (copies || !x.has_storage()) return x;  // a sparse result stays on the host
         for (auto& [on_device, on_host] : aliases)
           if (on_host.is_alias_of(x)) return tensor_over(on_device.storage(), x);
         return tensor_over(alias(x.storage(), *device), x);

@@ -1,4 +1,4 @@
-"""Python runs this at start-up, if its folder is on PYTHONPATH. It puts the stand-in into torch, once that is imported."""
+"""Python runs this at start-up, from PYTHONPATH. It puts the stand-in into torch, once that is imported."""
 
 import importlib.machinery
 import importlib.util
