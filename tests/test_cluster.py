@@ -3,10 +3,12 @@
 import gc
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +18,7 @@ import torch.distributed as dist
 from helpers import eventually, running
 
 from lablib import Cluster, RankError, device, rank, world_size
-from lablib.runtime.cluster import _announcement
+from lablib.runtime.announcement import on_cpu, on_gpus
 from lablib.transport import world
 
 
@@ -145,11 +147,18 @@ def test_bad_arguments_are_refused_before_anything_starts(options, words):
 @pytest.mark.parametrize(
     ("present", "asked", "environment", "used", "backend", "words"),
     [
-        (0, "auto", "", 0, "gloo", "on the CPU"),
-        (1, "auto", "", 0, "gloo", "1 GPU left idle: set LABLIB_DEVICE=cuda"),
-        (1, "auto", "cuda", 1, "gloo", "sharing 1 GPU"),
-        (1, "cuda", "cpu", 1, "gloo", "through the host"),
-        (4, "auto", "", 2, "cpu:gloo,cuda:nccl", "on 2 GPUs, talking over NCCL"),
+        (0, "auto", "", 0, "gloo", "To use a GPU, install a CUDA build"),
+        (1, "auto", "", 0, "gloo", "1 GPU left idle: to put the ranks there, set LABLIB_DEVICE=cuda"),
+        (1, "auto", "cuda", 1, "gloo", "sharing 1 GPU (T4)"),
+        (1, "cuda", "cpu", 1, "gloo", "through the host, over gloo. For the CPU, pass device='cpu'"),
+        (
+            4,
+            "auto",
+            "",
+            2,
+            "cpu:gloo,cuda:nccl",
+            "on 2 GPUs (T4), talking over NCCL. For the CPU, set LABLIB",
+        ),
         (4, "auto", "cpu", 0, "gloo", "4 GPUs left idle"),
     ],
 )
@@ -158,7 +167,13 @@ def test_the_choice_of_device_for_two_ranks(monkeypatch, present, asked, environ
     monkeypatch.setenv("LABLIB_DEVICE", environment)
     assert world.choose_gpus(2, asked) == used
     assert world.backend_for(2, used) == backend
-    assert words in _announcement(2, used, 1, asked)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    line = on_gpus(2, used, asked, ["T4", "T4"]) if used else on_cpu(2, 1, asked, True)
+    assert words in line
+    mask = re.search(r"regex: (ranks.*)", (Path(__file__).parents[1] / "labs" / "nbval.cfg").read_text())[1]
+    assert re.sub(mask, "", line) == "2 "
+    monkeypatch.setattr("lablib.runtime.announcement.in_notebook", lambda: True)
+    assert ("`%env LABLIB_DEVICE=cpu`" in on_gpus(2, 1, asked, ["T4"])) == (asked == "auto")
 
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):

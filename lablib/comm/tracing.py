@@ -10,6 +10,7 @@ import torch
 
 from ..transport import tap, world
 from ..transport.calls import Call
+from .machinery.gpu_times import GPUTimes
 
 
 @dataclass
@@ -100,6 +101,7 @@ def trace() -> Iterator[Trace]:
     rank = world.rank()
     start = time.time()
     record = Trace(rank, start, end=start)
+    gpu_times = GPUTimes()
 
     def call_began(call: Call, start: float) -> tap.Finish:
         event = Event(
@@ -107,16 +109,20 @@ def trace() -> Iterator[Trace]:
         )
         event.label = call.label
         record.events.append(event)
+        began = gpu_times.mark() if call.on_gpu else None
 
         def call_ended(shared_memory: bool = False) -> None:
             if event.end == event.start:  # an asynchronous call reports twice: when done, and when awaited
                 event.end = time.time()
                 event.shared_memory = shared_memory
+                if began is not None:
+                    gpu_times.ended(event, began)
 
         return call_ended
 
     try:
         with tap.listening(call_began):
             yield record
+        gpu_times.settle()
     finally:
         record.end = time.time()

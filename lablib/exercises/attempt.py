@@ -73,7 +73,7 @@ def _on_a_rank(
 ) -> Outcome:
     _failures.clear()
     rank = world.rank()
-    leaves = [each[rank].to(world.device()) for each in blocks]
+    leaves = [each[rank] for each in blocks]
     for leaf in leaves:
         leaf.requires_grad_(upstreams is not None and leaf.is_floating_point())
     watch = Watch(answer, forbidden)

@@ -51,6 +51,8 @@ def disagreement(entry: Entry) -> str | None:
         for what, field in ("kind", "op"), ("root rank", "peer"), ("reduction", "reduction"):
             if any(getattr(call, field) != getattr(first, field) for call in entry):
                 return what
+    if any(call.on_gpu != first.on_gpu for call in entry):
+        return "device"
     written = {call.written for call in entry if call.written}
     if len(written) > 1 or any(call.terms != first.terms for call in entry):
         if first.op == "new_group":
@@ -65,6 +67,10 @@ def disagreement(entry: Entry) -> str | None:
     return None
 
 
+def is_matched(entry: Entry) -> bool:
+    return not missing(entry) and not disagreement(entry)
+
+
 class Board:
     """A small file under a lock, in the cluster's private folder. The system frees a dead rank's lock."""
 
@@ -72,20 +78,18 @@ class Board:
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
         self._threads = threading.Lock()  # a file lock does not keep out our own threads
 
-    def post(self, call: Call) -> Entry | None:
-        """Put `call` up. Returns its entry, or None if it completed a match."""
+    def post(self, call: Call) -> Entry:
+        """Put `call` up, and return its entry. One that it completes comes down."""
         with self._editing() as entries:
             for entry in entries:
                 if channel(entry[0]) == channel(call) and all(other.rank != call.rank for other in entry):
                     entry.append(call)
-                    if missing(entry) or disagreement(entry):
-                        return entry
-                    entries.remove(entry)
-                    return None
+                    if is_matched(entry):
+                        entries.remove(entry)
+                    return entry
             if missing([call]):
                 entries.append([call])
-                return [call]
-            return None
+            return [call]
 
     def withdraw(self, call: Call) -> None:
         with self._editing() as entries:

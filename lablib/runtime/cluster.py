@@ -11,6 +11,7 @@ import torch
 
 from ..transport import shared, world
 from . import host, worker
+from .announcement import on_cpu, on_gpus
 from .crew import Crew
 from .notebook import CellRun, in_notebook, running_cell
 
@@ -51,18 +52,30 @@ class Cluster:
         self._origin = None if self._is_temporary else running_cell()
         _close_earlier_runs(self._origin)
         host.check_room_for(size)
+        host.check_room_on_gpus(size, gpus)
         threads = threads or max(1, host.cores() // size)
+        modules = [preload] if isinstance(preload, str) else list(preload)
+        fault = None
+        try:
+            self._crew = Crew(size, gpus, threads, timeout, modules)
+        except world.GPUFault as error:
+            origin, wanted = world.setting(device)
+            if wanted == "cuda":
+                raise RuntimeError(f"{origin}='cuda', but {error} {world.mend_it(error)}") from None
+            fault = world.GPUFault(*error.args)  # without the traceback, which holds this frame
+            gpus = 0
+            self._crew = Crew(size, gpus, threads, timeout, modules)
         self.size = size
         self.device = "cuda" if gpus else "cpu"
-        modules = [preload] if isinstance(preload, str) else list(preload)
-        self._crew = Crew(size, gpus, threads, timeout, modules)
         weakref.finalize(self, self._crew.close)
         _started[:] = [ref for ref in _started if ref()] + [weakref.ref(self)]
         if not self._is_temporary:
             _kept[:] = [self]
-        if not quiet:
-            short_cut = not gpus and self.run(shared.has_mail)[0]
-            words = _announcement(size, gpus, threads, device, short_cut)
+        if fault or not quiet:
+            if gpus:
+                words = on_gpus(size, gpus, device, self.run(_gpu_name))
+            else:
+                words = on_cpu(size, threads, device, self.run(shared.has_mail)[0], fault)
             print(words, file=sys.stdout if in_notebook() else sys.stderr)
 
     @property
@@ -146,13 +159,26 @@ def current_cluster(size: int | None = None) -> Cluster | None:
 
 @contextmanager
 def cluster_of(size: int) -> Iterator[Cluster]:
-    """An open cluster of this size if there is one, and otherwise one for the occasion."""
+    """An open cluster of this size if there is one, and otherwise one for the occasion.
+
+    Either way `device()` is the CPU on its ranks meanwhile. There a wrong index is an error with a line, while on
+    a GPU it would cost the ranks their variables.
+    """
     running = current_cluster(size)
-    if running is not None:
-        yield running
+    if running is None:
+        with _Temporary(size, device="cpu", quiet=True) as temporary:
+            yield temporary
         return
-    with _Temporary(size, quiet=True) as temporary:
-        yield temporary
+    before = running._crew.on_cpu
+    running._crew.on_cpu = True
+    try:
+        yield running
+    finally:
+        running._crew.on_cpu = before
+
+
+def _gpu_name() -> str:
+    return torch.cuda.get_device_name(world.device())
 
 
 def _close_earlier_runs(now: CellRun | None) -> None:
@@ -176,19 +202,3 @@ def _check(size: int, timeout: float, threads: int | None) -> None:
     most = max(_MAX_THREADS, host.cores())
     if (threads or 1) > most:
         raise ValueError(f"a rank has at most {most} threads, not {threads}; leave it out to share the cores")
-
-
-def _announcement(size: int, gpus: int, threads: int, asked: str, short_cut: bool = False) -> str:
-    def count(n: int, noun: str) -> str:
-        return f"{n} {noun}{'s' * (n != 1)}"
-
-    ready = f"{count(size, 'rank')} ready"
-    present = torch.cuda.device_count()
-    if gpus == size:
-        return f"{ready} on {count(gpus, 'GPU')}, talking over NCCL."
-    if gpus:
-        return f"{ready} sharing {count(gpus, 'GPU')}; messages pass through the host, over gloo."
-    how = "pass device='cuda'" if asked == "cpu" else "set LABLIB_DEVICE=cuda"
-    idle = f" {count(present, 'GPU')} left idle: {how} to put the ranks there." if present else ""
-    paths = "gloo and shared memory" if short_cut else "gloo"
-    return f"{ready} on the CPU, {count(threads, 'thread')} each, talking over {paths}.{idle}"

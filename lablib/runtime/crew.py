@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..transport.world import name_ranks
+from ..transport.world import GPUFault, name_ranks
 from . import diagnosis, wire, worker
 from .board import Board, missing
 from .errors import RankError
@@ -37,6 +37,7 @@ class Crew:
         self.ranks: list[Remote] = []
         self.closed = False
         self.superseded = False  # closed by another run of the cell that made it
+        self.on_cpu = False  # jobs take the CPU for their `device()`
         self.lender = Lender()
         self._owner = os.getpid()
         self._timeout = timeout
@@ -49,6 +50,9 @@ class Crew:
             for rank in range(size):
                 self.ranks.append(Remote(rank, self._keeper, self._news))
             problem = self._connect()
+            faults = [remote.reply.gpu_fault for remote in self.ranks if remote.reply.gpu_fault]
+            if faults:
+                raise GPUFault(faults[0])
             if problem:
                 raise RuntimeError(f"the ranks could not start: {problem}")
         except BaseException:
@@ -103,7 +107,7 @@ class Crew:
             if dead:
                 raise RankError(dead[0].rank, "nothing was run, because a rank had died since the last cell.")
             for remote in remotes:
-                remote.begin(payload)
+                remote.begin(payload, self.on_cpu)
             self._watch(remotes, progress)
             results = [remote.result for remote in remotes]
         except KeyboardInterrupt as error:
@@ -120,7 +124,8 @@ class Crew:
         finally:
             progress.finish()
         if not all(remote.reply.connected for remote in remotes):
-            self._recover()
+            for loss in self._recover():
+                print(loss, file=sys.stderr)
         elif notice := diagnosis.left_pending(earlier, self._board.peek() or []):
             print(notice, file=sys.stderr)
         for remote in remotes:
@@ -177,7 +182,7 @@ class Crew:
                 for _ in range(3):
                     self._stop_all()
                     for remote in self.ranks:
-                        if remote.busy or not remote.alive:
+                        if remote.busy or not remote.alive or remote.reply.gpu_fault:
                             losses[remote.rank] = self._replace(remote)
                     problem = self._connect()
                     if not problem:
@@ -204,6 +209,8 @@ class Crew:
         self.ranks[old.rank] = new = Remote(old.rank, self._keeper, self._news)
         new.output = old.output
         what = "could not be interrupted" if ignored_us else diagnosis.how_it_died(code)
+        if old.reply.gpu_fault:
+            what = f"could no longer use its GPU ({old.reply.gpu_fault.rstrip('.')})"
         return (
             f"Rank {old.rank} {what}. A new process has replaced it, and its variables are lost: "
             "run the cells that made them again."

@@ -21,6 +21,7 @@ _ADVICE = {
     "kind": "Ranks pair their calls by order alone, so each must make the same calls in the same order.",
     "shape": "Give each rank's tensor the same shape. comm.all_gather also takes unequal lengths along `dim`.",
     "dtype": "Convert the tensors to one dtype first.",
+    "device": "Put every rank's tensor on device(), or every rank's on the CPU.",
     "root rank": "Every rank must name the same root, the root itself included.",
     "reduction": "Every rank must pass the same `op`.",
     "split sizes": "What rank i sends to rank j must be as large as what j expects from i.",
@@ -143,11 +144,13 @@ def mismatch(scene: Scene, entry: Entry) -> DeadlockError:
     for call in entry:
         sizes = f", sending {list(call.sends)} and expecting {list(call.expects)} elements"
         text = f"rank {call.rank} called {call}{sizes if what == 'split sizes' else ''}"
+        if what == "device":
+            text += " on its GPU" if call.on_gpu else " on the CPU"
         site = call.site or "".join(scene.running.get(call.rank, Status()).lines[:1])
         lines[call.rank] = f"{text}\n      {site}".rstrip()
-    advice = (
-        "The receiver's tensor must have the sender's shape and dtype." if entry[0].is_p2p else _ADVICE[what]
-    )
+    advice = _ADVICE[what]
+    if entry[0].is_p2p and what != "device":
+        advice = "The receiver's tensor must have the sender's shape and dtype."
     body = "".join(f"  {line}\n" for _, line in sorted(lines.items()))
     return DeadlockError(f"the ranks' calls disagree in {what}, so they cannot match.\n{body}{advice}")
 

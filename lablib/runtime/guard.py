@@ -14,8 +14,8 @@ import torch
 from ..transport import tap, world
 from ..transport.calls import Call
 from ..transport.sites import main_frame, user_lines
-from ..transport.torch_internals import sender_of
-from .board import Board, Entry, disagreement, has_sender, is_open_ended
+from ..transport.torch_internals import in_backward_pass, sender_of
+from .board import Board, Entry, disagreement, has_sender, is_matched, is_open_ended
 
 _TORCH = os.path.dirname(torch.__file__)
 _WRAPPERS = (os.path.join(_TORCH, "distributed", "fsdp"), os.path.join(_TORCH, "nn", "parallel"))
@@ -40,31 +40,33 @@ class Guard(tap.Watcher):
         self.board = board
         self._nccl = nccl
         self.stopped = self.broken = False
-        self._stand_in = ThreadPoolExecutor(1)
-        self._standing_in = threading.Lock()
+        self._helper = ThreadPoolExecutor(1)
+        self._helping = threading.Lock()
         self._unmatched: set[tuple[int, int]] = set()  # as far as we last saw; it saves reading the board
         self._waits: dict[int | None, tuple[Call | None, float]] = {}  # by thread
+        self._backward_thread: int | None = None  # autograd's own, which runs a GPU's backward pass
         self._last_cpu = self._last_active = self._last_wait = 0.0
         self._looked: tuple[Call | None, float] = None, 0.0
         self._position: tuple[object, float] = None, 0.0  # of the main thread, and since when
 
     @contextmanager
-    def launching(self, call: Call) -> Iterator[None]:
+    def launching(self, call: Call) -> Iterator[Call | None]:
         with self._blocked_in(call):
             entry = self.board.post(call)
-            if entry:
+            if not is_matched(entry):
                 self._unmatched.add(call.id)
                 # gloo aborts or corrupts on a mismatch. NCCL would wait on the GPU, out of our sight.
                 if disagreement(entry) or (self._nccl and not call.is_p2p):
                     self._until_matched(call)
-            yield
+            yield None if entry[0] is call else entry[0]
 
     def wait(self, call: Call | None, work: Any, torch_wait: Callable[[], Any]) -> Any:
         with self._blocked_in(call):
             any_source = call
             if is_open_ended(any_source):  # gloo could not be woken from this wait
                 self._until(lambda entries: has_sender(any_source, entries))
-            result = self._interruptibly(torch_wait)
+            through_host = call is not None and call.is_p2p and not call.direct
+            result = self._interruptibly(torch_wait, through_host)
             if is_open_ended(call):
                 self.board.withdraw(call)
                 call = call._replace(peer=call.group[sender_of(work)])
@@ -80,7 +82,7 @@ class Guard(tap.Watcher):
         def still_waiting(now: float) -> None:
             if self.stopped:
                 raise RuntimeError("the cluster cancelled this call")
-            if threading.current_thread() is threading.main_thread():
+            if threading.get_ident() in (threading.main_thread().ident, self._backward_thread):
                 self._looked = call, now
 
         with self._blocked_in(call):
@@ -105,6 +107,10 @@ class Guard(tap.Watcher):
         files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else [""]
         wrapped = any(name.startswith(_WRAPPERS) for name in files)
         call, since = self._waits.get(main, (None, now))
+        in_autograd = files[0].startswith(os.path.join(_TORCH, "autograd"))
+        if call is None and in_autograd:
+            call, since = self._waits.get(self._backward_thread, (None, now))
+            wrapped |= call is not None and not call.written  # DDP's hooks are not on any stack
         if call is not None:
             asleep_in, looked = self._looked
             return Status(lines, call, now - since, wrapped=wrapped, looked=looked * (asleep_in is call))
@@ -114,16 +120,16 @@ class Guard(tap.Watcher):
         # DDP and DTensor wait in C++. All we can see is a process inside torch that burns no CPU.
         cpu = time.process_time() - time.thread_time()
         inside = main in self._waits or files[0].startswith(_TORCH)
-        elsewhere = any(other is not None for other, _ in list(self._waits.values()))  # autograd's GPU thread
+        elsewhere = any(other is not None for other, _ in list(self._waits.values()))
         if not inside or (cpu - self._last_cpu > 0.005 and not elsewhere):
             self._last_active = now
         self._last_cpu = cpu
-        wrapped |= files[0].startswith(os.path.join(_TORCH, "autograd"))
+        wrapped |= in_autograd
         return Status(lines, None, now - self._last_active, now - self._position[1], wrapped)
 
     def close(self) -> None:
-        self._standing_in.acquire(timeout=1)  # a group that is nearly made must not turn up among the next
-        self._stand_in.shutdown(wait=False)
+        self._helping.acquire(timeout=1)  # a group that is nearly made must not turn up among the next
+        self._helper.shutdown(wait=False)
         self.board.close()
 
     def begin_job(self) -> None:
@@ -132,6 +138,8 @@ class Guard(tap.Watcher):
     @contextmanager
     def _blocked_in(self, call: Call | None) -> Iterator[None]:
         thread = threading.get_ident()
+        if in_backward_pass():
+            self._backward_thread = thread
         self._waits[thread] = call, time.monotonic()
         try:
             yield
@@ -142,17 +150,18 @@ class Guard(tap.Watcher):
             self._waits.pop(thread, None)
             self._last_active = self._last_wait = time.monotonic()
 
-    def _interruptibly(self, work: Callable[[], Any]) -> Any:
+    def _interruptibly(self, work: Callable[[], Any], through_host: bool = False) -> Any:
         """Nothing wakes gloo while it connects, or if a link is cut in mid-write. Let another thread risk that."""
-        if world.device().type != "cpu" or threading.current_thread() is not threading.main_thread():
+        on_gpu = world.device().type != "cpu" and not through_host  # such a wait orders this thread's stream
+        if on_gpu or threading.current_thread() is not threading.main_thread():
             return work()
 
-        def stand_in() -> Any:
+        def help_out() -> Any:
             # Some waits end with a copy into the caller's tensor, and inference mode may write to any kind.
-            with self._standing_in, torch.inference_mode():
+            with self._helping, torch.inference_mode():
                 return work()
 
-        return self._stand_in.submit(stand_in).result()
+        return self._helper.submit(help_out).result()
 
     def _until_matched(self, call: Call) -> None:
         if call.id in self._unmatched:

@@ -7,8 +7,10 @@ from decimal import Decimal
 from pathlib import Path
 
 import psutil
+import torch
 
 _RANK_BYTES = 50 << 20  # the least that an idle rank needs
+_CONTEXT_BYTES = 250 * 10**6  # of a card, for each process on it. torch's developers measured 287 MB
 _RANK_FILES, _OTHER_FILES = 4, 64  # that a process holds open for each rank, and for all else
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
@@ -35,3 +37,18 @@ def check_room_for(size: int) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if files > limit != resource.RLIM_INFINITY:
         raise ValueError(f"{size} ranks need {files} open files, and `ulimit -n` allows {limit}. {advice}")
+
+
+def check_room_on_gpus(size: int, gpus: int) -> None:
+    """For ranks that share cards. It goes by a card's whole memory: to ask what is free would cost us a context too."""
+    for index in range(gpus if size > gpus else 0):
+        sharers = len(range(index, size, gpus))
+        try:
+            memory = torch.cuda.get_device_properties(index).total_memory
+        except RuntimeError:  # the ranks will say what is wrong
+            return
+        if sharers * _CONTEXT_BYTES >= memory:
+            raise ValueError(
+                f"{sharers} ranks on one GPU need {sharers * _CONTEXT_BYTES / 1e9:.1f} GB for their CUDA contexts "
+                f"alone, and it has {memory / 1e9:.1f} GB. Start fewer, or set LABLIB_DEVICE=cpu."
+            )

@@ -18,7 +18,13 @@ import torch.distributed as dist
 
 from ..transport import startup, tap, world
 from ..transport.calls import new_call
-from ..transport.torch_internals import abort_nccl_groups, backends_of, group_registry, replace_group_maker
+from ..transport.torch_internals import (
+    abort_nccl_groups,
+    backends_of,
+    group_registry,
+    replace_group_maker,
+    unbatch_plain_messages,
+)
 from .board import Board
 from .guard import Guard
 
@@ -33,6 +39,7 @@ class Network:
         self.guard: Guard | None = None
         self._replaying = False
         self._make_group = replace_group_maker(self._make_watched_group)
+        unbatch_plain_messages()  # so that the guard sees each, and each has a handle
 
     def connect(self, folder: Path) -> None:
         """Make the world's group, then again every group that there was. Old group objects keep working."""
@@ -85,7 +92,9 @@ class Network:
                 connection.getpeername()  # raises for a listener, which gloo must keep
                 connection.shutdown(socket.SHUT_RDWR)
         if "nccl" in self._backend and dist.is_initialized():
-            abort_nccl_groups()
+            # It fails if the GPU has, or while groups are made again. The owner replaces a rank that stays stuck.
+            with suppress(Exception):
+                abort_nccl_groups()
 
     def _make_watched_group(self, *args: Any, **kwargs: Any) -> Any:
         """torch makes every group through this. Making one is a collective too, and can hang like one."""
@@ -98,6 +107,10 @@ class Network:
             self.guard.meet(tap.as_written(call))
         if bound.arguments.get("timeout") == dist.default_pg_timeout:
             bound.arguments["timeout"] = self._timeout
+        if bound.arguments["backend"] == "nccl" and "nccl" in self._backend:
+            bound.arguments["backend"] = dist.Backend(
+                self._backend
+            )  # plain sends and recvs need gloo beside it
         before = _open_sockets()
         make = functools.partial(self._make_group, *bound.args, **bound.kwargs)
         try:

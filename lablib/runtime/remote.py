@@ -62,12 +62,12 @@ class Remote:
                     return Status(self._status.lines, stopped=silent)
         return self._status
 
-    def begin(self, payload: bytes) -> None:
+    def begin(self, payload: bytes, on_cpu: bool = False) -> None:
         new = [name for name in list(linecache.cache) if name not in self._sources]
         self._sources.update(new)
         cells = filter(is_cell, new)
         sources = {n: linecache.cache[n] for n in cells if defines_code("".join(linecache.getlines(n)))}
-        job = Job(list(sys.path), os.getcwd(), sources)
+        job = Job(list(sys.path), os.getcwd(), sources, on_cpu)
         self._status, self._heard = Status(), time.monotonic()
         self._asked += 1
         self._outbox.put((job, payload))

@@ -22,12 +22,17 @@ import torch
 import torch.distributed as dist
 
 from ..transport import shared, world
+from ..transport.torch_internals import end_open_batches
 from . import link, wire
 from .network import Network
 from .tracebacks import format_error, is_deliberate, missing_variable
 
 HEARTBEAT = 0.1  # seconds between a busy rank's reports
 _PIECE = 1 << 18  # characters of a print in one message, so that the owner never needs room for more
+_FAILED_KERNEL = (
+    "A kernel failed on the GPU, most often from an index that is out of range. A GPU reports that late, so any line "
+    "above may be innocent. To see the right one, set LABLIB_DEVICE=cpu and start the cluster again."
+)
 
 
 class Settings(NamedTuple):
@@ -44,6 +49,7 @@ class Job(NamedTuple):
     path: list[str]
     cwd: str
     sources: dict[str, Any]  # notebook cells, so that tracebacks can quote them
+    on_cpu: bool = False  # `device()` is the CPU during this job
 
 
 class Reply(NamedTuple):
@@ -55,6 +61,7 @@ class Reply(NamedTuple):
     whole_error: str = ""  # if `error` leaves out lablib's frames
     missing: str | None = None  # the variable that it lacked
     names: tuple[str, ...] = ()  # of its variables, so that advice about them needs no further job
+    gpu_fault: str = ""  # why this process can no longer use its GPU
 
 
 class Worker:
@@ -69,6 +76,7 @@ class Worker:
         self._running = self._sending = self._interrupt_owed = False
         self._send_lock = threading.RLock()
         self._last_job = Job([], "", {})
+        self._gpu_fault = ""
         self.device = world.place(rank, settings.gpus)
         backend = world.backend_for(settings.size, settings.gpus)
         self.network = Network(rank, settings.size, backend, settings.timeout)
@@ -93,13 +101,15 @@ class Worker:
                 result = self._run(*order)
             except BaseException as error:
                 self._running = False
-                reply = _failure(error)
+                reply = self._with_gpu_fault(_failure(error), error)
             del order
             self._answered += 1
             broken = self.network.guard is None or self.network.guard.broken or not shared.in_step()
+            broken |= end_open_batches() or bool(self._gpu_fault)
             connected = dist.is_initialized() and not broken
             names = tuple(vars(sys.modules["__main__"]))
-            self.send("reply", reply._replace(connected=connected, names=names), result)
+            reply = reply._replace(connected=connected, names=names, gpu_fault=self._gpu_fault)
+            self.send("reply", reply, result)
             del result
         vars(sys.modules["__main__"]).clear()  # closes, and so flushes, the user's files
         gc.collect()
@@ -115,6 +125,7 @@ class Worker:
         if job.cwd != self._last_job.cwd:
             os.chdir(job.cwd)
         self._last_job = job
+        world.keep_to_cpu(job.on_cpu)
         if self.network.guard:
             self.network.guard.begin_job()
         try:
@@ -123,6 +134,7 @@ class Worker:
             advice = "Send it in parts, or make it on the ranks."
             raise ValueError(f"{error}, so this rank got none of it and ran nothing. {advice}") from None
         result = function(*args, **kwargs)
+        _wait_for_gpu()
         try:
             value = wire.dumps(result)
         except MemoryError as error:
@@ -134,6 +146,18 @@ class Worker:
             ) from None
         self._running = False
         return value
+
+    def _with_gpu_fault(self, reply: Reply, error: BaseException) -> Reply:
+        """After a failed kernel, every CUDA call of this process raises, for good. So the owner must replace it."""
+        if isinstance(error, world.GPUFault):
+            self._gpu_fault = str(error)
+            return reply
+        try:
+            _wait_for_gpu()
+        except RuntimeError as failure:
+            self._gpu_fault = world.first_sentence(failure)
+            return reply._replace(error=f"{reply.error}\n{_FAILED_KERNEL}")
+        return reply
 
     def _listen(self) -> None:
         try:
@@ -187,6 +211,12 @@ class Worker:
             self._on_interrupt()
 
 
+def _wait_for_gpu() -> None:
+    """A kernel's failure shows only at a wait. Not for the whole device: a send may still lack its partner."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
 def _failure(error: BaseException) -> Reply:
     whole = format_error(error, whole=True) if is_deliberate(error) else ""
     return Reply(format_error(error), time.time(), whole_error=whole, missing=missing_variable(error))
@@ -221,7 +251,10 @@ class _Stream(io.TextIOBase):
 
 def connect(folder: Path) -> None:
     """The first job, and the first after each failure."""
-    world.assign_device(Worker.current.device)
+    device = Worker.current.device
+    if device.type == "cuda":
+        world.try_a_kernel(device)
+    world.assign_device(device)
     Worker.current.network.connect(folder)
 
 

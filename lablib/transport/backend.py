@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import world
+from . import nccl, world
 from .groups import Group
 from .reductions import WIDE_RANGE, combine, headroom, scaled_sum_to_mean
 from .tensors import concatenate, resized
@@ -109,18 +109,31 @@ def broadcast(x: Tensor, axis: Group, root: int) -> Tensor:
 
 
 def send(x: Tensor, dst: int) -> None:
-    dist.send(_outgoing(x), dst)
+    outgoing = _outgoing(x)
+    if nccl.carries(outgoing):
+        nccl.exchange(nccl.Message("send", outgoing, dst))
+    else:
+        dist.send(outgoing, dst)
 
 
 def recv(like: Tensor, src: int) -> Tensor:
     out = like.new_empty(like.shape)
-    dist.recv(_carrier(out), src)
+    incoming = _carrier(out)
+    if nccl.carries(incoming):
+        nccl.exchange(nccl.Message("recv", incoming, src))
+    else:
+        dist.recv(incoming, src)
     return out
 
 
 def send_recv(x: Tensor, dst: int, like: Tensor, src: int) -> Tensor:
     out = like.new_empty(like.shape)
-    both = [dist.P2POp(dist.isend, _outgoing(x), dst), dist.P2POp(dist.irecv, _carrier(out), src)]
+    outgoing = _outgoing(x)
+    incoming = _carrier(out)
+    if nccl.carries(outgoing, incoming):
+        nccl.exchange(nccl.Message("send", outgoing, dst), nccl.Message("recv", incoming, src))
+        return out
+    both = [dist.P2POp(dist.isend, outgoing, dst), dist.P2POp(dist.irecv, incoming, src)]
     for work in dist.batch_isend_irecv(both):
         work.wait()
     return out

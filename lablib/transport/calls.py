@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from . import world
-from .sites import user_lines
-from .torch_internals import stored_values
+from .sites import main_frame, user_lines
+from .torch_internals import in_backward_pass, stored_values
 
 # torch's operator: (our name for it, the argument that it sends, the one that it fills)
 OPERATORS = {
@@ -56,6 +56,8 @@ class Call(NamedTuple):
     expects: tuple[int, ...] = ()
     written: str = ""  # the tensor that was passed to `comm`, where `terms` has the one that the backend sees
     label: str = ""
+    on_gpu: bool = False  # its tensors are on a GPU, and its group has NCCL
+    direct: bool = False  # a message that NCCL carries, with no detour through the host
 
     @property
     def rank(self) -> int:
@@ -81,7 +83,10 @@ class Call(NamedTuple):
 
 
 def new_call(op: str, group: Sequence[int], group_name: str, payload: str, terms: str, **more: Any) -> Call:
-    site = next(iter(user_lines(inspect.currentframe())), "")
+    lines = user_lines(inspect.currentframe())
+    if not lines and in_backward_pass():  # on a GPU, autograd has a thread of its own
+        lines = user_lines(main_frame())
+    site = lines[0] if lines else ""
     return Call((world.rank(), next(_serial)), op, tuple(group), group_name, payload, terms, site, **more)
 
 
@@ -105,6 +110,7 @@ def read_call(operator: str, arguments: dict[str, Any], group: dist.ProcessGroup
     members = dist.get_process_group_ranks(group)
     more: dict[str, Any] = {"tag": arguments.get("tag", 0)}
     more["nbytes"] = sum((stored_values(t) if t.is_sparse else t).nbytes for t in inputs or outputs)
+    more["on_gpu"] = any(t.is_cuda for t in inputs or outputs) and world.has_nccl(group)
     for key in "dst", "src", "root_rank":
         if key in arguments:
             if not 0 <= arguments[key] < len(members):

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import shared, startup, tap, world
+from . import nccl, shared, startup, tap, world
 from .calls import describe, new_call
 from .groups import Group
 from .tensors import plain
@@ -60,12 +60,11 @@ class Channel:
         self._used_the_ring = False  # for the latest packet
         self._listening: tuple[Tensor, Any] | None = None
         self._ring = shared.ring_of(self._src, self._dst) if device.type == "cpu" else None
-        # NCCL's first send blocks until both ends meet, so get that over with while they do.
-        if device.type == "cuda" and self._group not in _largest:
+        self._on_nccl = device.type == "cuda" and world.has_nccl(self._group)
+        if device.type == "cuda":
             tap.install()
-            call, peer = (dist.send, self._dst) if axis.index == src else (dist.recv, self._src)
-            with tap.untraced():
-                call(self._empty(1), peer, self._group)
+        if self._on_nccl:
+            nccl.connect(self._group)
 
     @eager
     def send(
@@ -146,6 +145,8 @@ class Channel:
     def _start(self, packet: Tensor) -> Any:
         ring = self._ring_for(packet.numel())
         self._used_the_ring = ring is not None
+        if self._on_nccl:
+            return nccl.start([nccl.Message("send", packet, 1)], self._group)
         if ring is None:
             return dist.isend(packet, self._dst, self._group)
         full = ring.put(packet)
@@ -176,6 +177,8 @@ class Channel:
 
     def _listen(self) -> tuple[Tensor, Any]:
         packet = self._empty(self._size)
+        if self._on_nccl:
+            return packet, nccl.start([nccl.Message("recv", packet, 0)], self._group)
         return packet, dist.irecv(packet, self._src, self._group)
 
     def _empty(self, size: int) -> Tensor:

@@ -17,6 +17,7 @@ _LIBRARIES = tuple(
     {sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")}
     | {str(Path(__file__).parents[1]) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen"}
 )
+_looking = threading.RLock()  # or one thread could restore the threshold of 0 that another had set
 
 
 def is_cell(filename: str) -> bool:
@@ -37,15 +38,16 @@ def main_frame() -> FrameType | None:
     Python makes a frame's object when it is first asked for. In 3.11 that can start a collection, whose finalizers
     let the main thread return from that very frame, and the process crashes. So make them all now, with none.
     """
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)  # not gc.disable(), which the user's code may be switching meanwhile
-    try:
-        innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        while frame is not None:
-            frame = frame.f_back
-        return innermost
-    finally:
-        gc.set_threshold(*thresholds)
+    with _looking:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(0)  # not gc.disable(), which the user's code may be switching meanwhile
+        try:
+            innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            while frame is not None:
+                frame = frame.f_back
+            return innermost
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 def user_lines(frame: FrameType | None) -> list[str]:

@@ -4,10 +4,9 @@ import atexit
 import sys
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
-from . import launcher, shared, tap, world
+from . import launcher, nccl, shared, tap, world
 from .torch_internals import default_group
 
 
@@ -19,7 +18,8 @@ def join() -> None:
     limit = launcher.timeout()
     world.assign_device(world.device())
     store = launcher.meet(local == world.world_size(), limit)
-    backend = world.backend_for(local, world.choose_gpus(local))
+    gpus = world.choose_gpus(local) if world.device().type == "cuda" else 0
+    backend = world.backend_for(local, gpus)
     start(backend, store, world.rank(), world.world_size(), limit)
     atexit.register(_leave)
 
@@ -27,9 +27,8 @@ def join() -> None:
 def start(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     tap.install()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    if "nccl" in backend:  # NCCL connects at first use, which must involve every rank
-        with tap.untraced():
-            dist.all_reduce(torch.zeros(1, device=world.device()))
+    if "nccl" in backend:
+        nccl.connect(world.group_of(range(size)))
     shared.open_mail()
 
 

@@ -18,7 +18,16 @@ import torch.distributed as dist
 
 from . import world
 from .calls import OPERATORS, Call, describe, new_call, read_call, tensors_in
-from .torch_internals import Future, dispatch_keys, eager, keys_below_backend_select, schema_of, tree_map_only
+from .torch_internals import (
+    Future,
+    dispatch_keys,
+    eager,
+    is_batching,
+    keys_below_backend_select,
+    launch_nccl_batch,
+    schema_of,
+    tree_map_only,
+)
 
 Finish = Callable[..., None]  # `OneCall` passes whether the call went through shared memory
 Listener = Callable[[Call, float], Finish]  # told of each call, and when it began
@@ -29,7 +38,8 @@ class Watcher:
 
     explains = False  # will it turn calls that disagree into an error?
 
-    def launching(self, call: Call) -> AbstractContextManager[None]:
+    def launching(self, call: Call) -> AbstractContextManager[Call | None]:
+        """It yields the call of a partner that came earlier, if it knows of one."""
         return _explained(call)
 
     def wait(self, call: Call | None, work: Any, torch_wait: Callable[[], Any]) -> Any:
@@ -101,6 +111,7 @@ class OneCall:
 class _Current(threading.local):
     call: OneCall | None = None  # the `comm` call that this thread is inside
     untraced = False
+    unwatched = False
 
 
 watcher = Watcher()
@@ -157,6 +168,22 @@ def untraced() -> Iterator[None]:
         _current.untraced = before
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Collectives go straight to the backend. It is for timing a link, with calls that are known to match."""
+    _current.unwatched = True
+    try:
+        yield
+    finally:
+        _current.unwatched = False
+
+
+def launching(call: Call, group: dist.ProcessGroup) -> AbstractContextManager[Call | None]:
+    if count_message and call.is_p2p and not call.tag and group is world.default_group():
+        count_message(call)
+    return watcher.launching(call)
+
+
 def as_written(call: Call) -> Call:
     """`call` as the user would recognise it: a step inside a `comm` call goes by that call's name."""
     inside = _current.call
@@ -167,7 +194,7 @@ def as_written(call: Call) -> Call:
     told = inside.describe()._replace(id=call.id, group_name=call.group_name, terms=call.terms)
     if call.op == "new_group":
         return told._replace(written="")
-    return told._replace(sends=call.sends, expects=call.expects)
+    return told._replace(sends=call.sends, expects=call.expects, on_gpu=call.on_gpu)
 
 
 def _message_as_written(call: Call, inside: OneCall) -> Call:
@@ -186,19 +213,25 @@ def forget_calls() -> None:
 
 @eager
 def _kernel(name: str, operator: Any, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    if _current.unwatched:
+        return operator.redispatch(keys & keys_below_backend_select(), *args, **kwargs)
     arguments = dict(zip(_argument_names(operator), args)) | kwargs
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     group = world.group_named(group.group_name) or group  # after a recovery, its successor
     arguments["process_group"] = group.boxed()
     call = as_written(read_call(name, arguments, group))
     finishes = [] if _current.call or _current.untraced else _began(call)
-    if count_message and call.is_p2p and not call.tag and group is world.default_group():
-        count_message(call)
-    staged = _stage(name, arguments, group)
+    staged = _stage(name, arguments, group, _avoids_nccl(call, group))
     if staged:  # the copies may be on another device, so ask again which backend they need
         keys = dispatch_keys(staged[0][1])
-    with watcher.launching(call):
-        result = operator.redispatch(keys & keys_below_backend_select(), **arguments)
+    with launching(call, group) as partner:
+        if partner and partner.direct:  # one of `comm`'s came first, and waits on NCCL
+            call = call._replace(direct=True)
+            staged = [(tensor, copy.to(tensor.device), filled) for tensor, copy, filled in staged]
+            message = call.op, staged[0][1], call.group.index(partner.rank)
+            result = launch_nccl_batch(group, [message]).boxed()
+        else:
+            result = operator.redispatch(keys & keys_below_backend_select(), **arguments)
 
     boxed = result[-1] if isinstance(result, tuple) else result
     work = None if boxed is None else dist.Work.unbox(boxed)
@@ -241,15 +274,31 @@ def _watched(wait: Callable[..., Any]) -> Callable[..., Any]:
 Staged = list[tuple[torch.Tensor, torch.Tensor, bool]]  # the user's tensor, its copy, and if it is filled
 
 
-def _stage(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> Staged:
+def _avoids_nccl(call: Call, group: dist.ProcessGroup) -> bool:
+    """On a Cluster, torch's own sends and recvs pass through the host.
+
+    They may be asynchronous, so we cannot hold them back. NCCL would run them in turn, ignore their tags, and
+    block in C++ at a pair's first. Then a program that is right on the CPU would hang, out of our sight.
+    """
+    if not (call.on_gpu and call.is_p2p and call.peer is not None and watcher.explains):
+        return False
+    if is_batching(group):
+        raise ValueError(
+            "a Cluster cannot watch messages in a _coalescing_manager: use dist.batch_isend_irecv"
+        )
+    return True
+
+
+def _stage(name: str, arguments: dict[str, Any], group: dist.ProcessGroup, to_host: bool) -> Staged:
     """Swap in copies for tensors that the backend would mishandle.
 
-    gloo reads a strided view as if it were contiguous, and cannot send from a GPU's memory.
+    gloo reads a strided view as if it were contiguous, and some of its operators cannot read a GPU's memory.
     """
     op, sent, filled = OPERATORS[name]
     keys = [key for key in dict.fromkeys((sent, filled)) if key]
     tensors = [t for key in keys for t in tensors_in(arguments[key])]
-    to_host = op in ("send", "recv", "all_to_all") and any(_needs_host(t, group) for t in tensors)
+    if op in ("send", "recv", "all_to_all") or name.endswith("_coalesced_"):
+        to_host |= any(_needs_host(t, group) for t in tensors)
     staged: Staged = []
 
     def stage(key: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -266,7 +315,7 @@ def _stage(name: str, arguments: dict[str, Any], group: dist.ProcessGroup) -> St
 
 
 def _needs_host(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
-    return tensor.is_cuda and "nccl" not in dist.get_backend_config(group)
+    return tensor.is_cuda and not world.has_nccl(group)
 
 
 def _copy_back(staged: Staged) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -44,7 +45,9 @@ require(
         (dist, "distributed_c10d._new_process_group_helper distributed_c10d._get_default_store"),
         (dist, "distributed_c10d._world._default_pg distributed_c10d._world.group_count"),
         (dist, "distributed_c10d._world.pg_names distributed_c10d._world.pg_map"),
-        (dist, "distributed_c10d._world.pg_group_ranks"),
+        (dist, "distributed_c10d._world.pg_group_ranks distributed_c10d._world.pg_coalesce_state Work.boxed"),
+        (torch._C, "_distributed_c10d.Backend._start_coalescing _distributed_c10d.Backend._end_coalescing"),
+        (torch._C, "_distributed_c10d.Backend.supports_coalescing"),
     ],
 )
 
@@ -263,9 +266,49 @@ def replace_group_maker(replacement: Callable[..., Any]) -> Callable[..., Any]:
 def abort_nccl_groups() -> None:
     nccl = backends_of(_c10d._get_default_group())["cuda"]
     nccl._group_start()  # aborts of several communicators could otherwise wait for each other
-    for group in list(group_registry.pg_names):
-        group.abort()
-    nccl._group_end()
+    try:
+        for group in list(group_registry.pg_names):
+            with suppress(RuntimeError):  # the others must still be freed
+                group.abort()
+    finally:
+        nccl._group_end()
+
+
+def launch_nccl_batch(group: dist.ProcessGroup, messages: Iterable[tuple[str, Tensor, int]]) -> dist.Work:
+    """Each message is "send" or "recv", a contiguous tensor, and the peer's position in the group.
+
+    Unlike `batch_isend_irecv`, it passes the tap by, and ends the batch whatever happens. In a batch that is
+    left open, NCCL only queues this thread's later collectives, and they return their input.
+    """
+    nccl = backends_of(group)["cuda"]
+    as_bytes = [(op, x.as_strided([x.numel()], [1]).view(torch.uint8), peer) for op, x, peer in messages]
+    try:
+        nccl._start_coalescing()
+        for op, memory, peer in as_bytes:
+            getattr(nccl, op)([memory], peer, 0)
+    finally:
+        work = nccl._end_coalescing()
+    return work
+
+
+def unbatch_plain_messages() -> None:
+    """Make `batch_isend_irecv` start its messages one by one, as it does on gloo."""
+    backend: Any = torch._C._distributed_c10d.Backend
+    backend.supports_coalescing = property(lambda _: False)
+
+
+def is_batching(group: dist.ProcessGroup) -> bool:
+    return group in group_registry.pg_coalesce_state
+
+
+def end_open_batches() -> bool:
+    """Were there any? An exception inside torch's `_coalescing_manager` leaves its batch open."""
+    groups = list(group_registry.pg_coalesce_state)
+    for group in groups:
+        del group_registry.pg_coalesce_state[group]
+        with suppress(RuntimeError, KeyError):  # the batch may not have reached NCCL
+            backends_of(group)["cuda"]._end_coalescing()
+    return bool(groups)
 
 
 def sender_of(work: dist.Work) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import groupby
@@ -13,6 +14,11 @@ from . import launcher
 from .torch_internals import default_group, eager, group_registry, new_group_of_members, timeout_of
 
 _assigned_device: torch.device | None = None
+_keeps_to_cpu = False
+
+
+class GPUFault(RuntimeError):
+    """This process cannot use its GPU."""
 
 
 @eager
@@ -40,12 +46,45 @@ def world_size() -> int:
 @eager
 def device() -> torch.device:
     """Where this rank keeps its tensors."""
+    if _keeps_to_cpu:
+        return torch.device("cpu")
     if _assigned_device is not None:
         return _assigned_device
     if not launcher.launched() and dist.is_initialized():  # the user's own group: follow its backend
         on_gpu = "nccl" in dist.get_backend()
         return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return place(int(os.environ.get("LOCAL_RANK", 0)), choose_gpus(ranks_on_this_host()))
+    chosen = place(int(os.environ.get("LOCAL_RANK", 0)), choose_gpus(ranks_on_this_host()))
+    return _if_it_works(chosen, setting()[1]) if chosen.type == "cuda" else chosen
+
+
+@functools.cache
+def _if_it_works(gpu: torch.device, wanted: str) -> torch.device:
+    try:
+        try_a_kernel(gpu)
+    except GPUFault as fault:
+        if wanted == "cuda":
+            raise RuntimeError(f"LABLIB_DEVICE='cuda', but {fault} {mend_it(fault)}") from None
+        warnings.warn(f"lablib uses the CPU, because {fault} {mend_it(fault)}", stacklevel=3)
+        return torch.device("cpu")
+    return gpu
+
+
+def try_a_kernel(gpu: torch.device) -> None:
+    """torch counts a card even if its driver is too old, its memory is full, or the wheel has no code for it."""
+    try:
+        torch.ones(1, device=gpu).add(1).item()
+    except RuntimeError as error:
+        raise GPUFault(f"{gpu} cannot run a kernel: {first_sentence(error)}") from None
+
+
+def first_sentence(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0].rstrip(".") + "."
+
+
+def mend_it(fault: GPUFault) -> str:
+    if "out of memory" in str(fault):
+        return "Each process needs some of the card for its CUDA context: close other notebooks, or use fewer ranks."
+    return "Install a build of torch that suits the card and its driver, or set LABLIB_DEVICE=cpu."
 
 
 def nearest_device() -> torch.device:
@@ -58,14 +97,20 @@ def ranks_on_this_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
-def choose_gpus(ranks: int, wanted: str = "auto") -> int:
-    """How many GPUs the `ranks` ranks of one host use; 0 means the CPU."""
+def setting(wanted: str = "auto") -> tuple[str, str]:
+    """What decides on the device, the argument or LABLIB_DEVICE, and what it says."""
     origin = "device"
     if wanted == "auto" and os.environ.get("LABLIB_DEVICE"):
         origin = "LABLIB_DEVICE"
         wanted = os.environ["LABLIB_DEVICE"].strip().lower()
     if wanted not in ("auto", "cpu", "cuda"):
         raise ValueError(f"{origin}={wanted!r} is not a choice: use 'auto', 'cpu' or 'cuda'")
+    return origin, wanted
+
+
+def choose_gpus(ranks: int, wanted: str = "auto") -> int:
+    """How many GPUs the `ranks` ranks of one host use; 0 means the CPU."""
+    origin, wanted = setting(wanted)
     gpus = torch.cuda.device_count()
     if wanted == "cuda" and not gpus:
         raise RuntimeError(
@@ -91,6 +136,16 @@ def assign_device(where: torch.device) -> None:
     _assigned_device = where
     if where.type == "cuda":
         torch.cuda.set_device(where)
+
+
+def keep_to_cpu(keep: bool) -> None:
+    """While it holds, `device()` is the CPU, whichever device was assigned."""
+    global _keeps_to_cpu
+    _keeps_to_cpu = keep
+
+
+def has_nccl(group: dist.ProcessGroup) -> bool:
+    return "nccl" in dist.get_backend_config(group)
 
 
 def timeout() -> timedelta:

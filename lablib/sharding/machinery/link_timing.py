@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ... import comm
 from ...comm import Axis, Mesh
 from ...comm.mesh import all_ranks
 from ...runtime import host
-from ...transport import shared, world
+from ...transport import nccl, shared, tap, world
 from ..steps import COLLECTIVES
 
 _MAX_TIMINGS = 2_000
@@ -52,9 +53,9 @@ def measure(mesh: Mesh, sizes: Sequence[int], repeats: int) -> list[Sample]:
         return []
 
     # Whole rounds, so that a busy moment spoils one repeat of many cases. The first round only warms up.
-    rounds = []
+    rounds: list[list[float]] = []
     for _ in range(repeats + 1):
-        rounds.append([_time(case, mesh[case.axis], everyone) for case in cases])
+        rounds.append([_time(case, mesh[case.axis], everyone, warm=bool(rounds)) for case in cases])
     own_seconds = torch.tensor(rounds[1:], dtype=torch.float64, device=world.device())
     slowest = comm.all_reduce(own_seconds, everyone, op="max")
     medians = slowest.median(0).values.tolist()
@@ -83,7 +84,7 @@ def _has_shared_memory(axis: Axis, everyone: Axis) -> bool:
     return bool(comm.all_reduce(torch.tensor(int(ours), device=world.device()), everyone, op="min"))
 
 
-def _time(case: _Case, axis: Axis, everyone: Axis) -> float:
+def _time(case: _Case, axis: Axis, everyone: Axis, warm: bool) -> float:
     x = torch.ones(case.elements, dtype=_DTYPE, device=world.device())
     collective = getattr(comm, case.op)
     known_sizes = {}  # without them, the ranks would first have to tell each other
@@ -93,7 +94,9 @@ def _time(case: _Case, axis: Axis, everyone: Axis) -> float:
         known_sizes["cat_sizes"] = [case.block] * axis.size
     calls = 10 if case.shared_memory else 1  # one would be over before all ranks have left the barrier
     comm.barrier(everyone)
-    with comm.shared_memory(case.shared_memory):
+    # The guard polls until all have called, which takes longer than NCCL's latency. It has seen this call match.
+    watching = tap.unwatched() if warm and nccl.carries(x) else nullcontext()
+    with comm.shared_memory(case.shared_memory), watching:
         started = time.perf_counter()
         for _ in range(calls):
             result = collective(x, axis, **known_sizes)
