@@ -66,9 +66,9 @@ class Stream(torch.Stream):
         return event
 
 
-class Event(torch.Event):
+class Event:
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        return torch.Event("cuda", enable_timing=enable_timing)  # its elapsed_time refuses a subclass
 
 
 def set_sync_debug_mode(mode):
