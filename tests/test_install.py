@@ -214,3 +214,31 @@ def test_doctor_reports_what_is_missing_and_what_to_do(monkeypatch, capsys):
         assert re.search(f"(?m)^{line}", report)
     monkeypatch.setenv("LABLIB_DEVICE", "tpu")
     assert cli.main(["doctor"]) == 1 and "! ranks    LABLIB_DEVICE='tpu'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "gpus, setting, words",
+    [
+        (0, "", "use the CPU. With a GPU, `lablib lab --device cuda`"),
+        (4, "cpu", "use the CPU (LABLIB_DEVICE=cpu). To change that: `lablib lab --device cuda`"),
+        (2, "cuda", "use 2 GPUs for 4 ranks, 2 GPUs for 2, and 1 GPU for 1 (LABLIB_DEVICE=cuda). To change"),
+    ],
+)
+def test_doctor_says_where_the_notebooks_will_run(monkeypatch, gpus, setting, words):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda index=0: "A100")
+    monkeypatch.setenv("LABLIB_DEVICE", setting)
+    assert words in cli.doctor.device()
+
+
+@pytest.mark.parametrize("device", [None, "auto", "cuda", "cpu"])
+def test_lab_hands_the_device_to_its_kernels(tmp_path, monkeypatch, device):
+    environments = []
+    monkeypatch.setattr(lab.os, "execve", lambda program, arguments, env: environments.append(env))
+    monkeypatch.setattr(lab, "missing_packages", list)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("LABLIB_DEVICE", "cpu")
+    flags = ["--device", device] if device else []
+    assert cli.main(["lab", str(tmp_path), *flags]) == 0
+    assert [env["LABLIB_DEVICE"] for env in environments] == [device or "cpu"]
+    assert cli.main(["lab", str(tmp_path), *flags, "--copy-only"]) == (2 if device else 0)

@@ -1,12 +1,13 @@
 """Report this machine's devices, backends, kernels and models, and what to do about anything missing.
 
-It fails only if ranks cannot start and talk.
+It fails only if ranks cannot start and talk. With --gpu, it tests and measures the GPUs instead.
 """
 
+import math
+import os
 import platform
 import shutil
 from argparse import ArgumentParser, Namespace
-from importlib import metadata
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from ..runtime.cluster import Cluster
 from ..transport import shared, world
 from ..transport.transformers_internals import check_transformers
 from . import fetch, lab
+from .gpu_doctor.report import TIMEOUT, report
+from .gpu_doctor.surroundings import version
 
 
 class Missing(Exception):
@@ -26,12 +29,24 @@ class Missing(Exception):
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has no options."""
+    add = parser.add_argument
+    add(
+        "--gpu",
+        action="store_true",
+        help="test and measure the GPUs, and print a report fit for a bug report",
+    )
+    add("--timeout", type=float, metavar="SECONDS", help=f"with --gpu, for all checks together ({TIMEOUT:g})")
 
 
 def run(args: Namespace) -> int:
+    if args.timeout is not None and not args.gpu:
+        raise ValueError("--timeout goes with --gpu")
+    if args.timeout is not None and not 0 < args.timeout < math.inf:
+        raise ValueError(f"--timeout is a positive number of seconds, not {args.timeout:g}")
+    if args.gpu:
+        return report(args.timeout or TIMEOUT)
     failed = []
-    for check in versions, machine, gpus, backends, ranks, numba, triton, course, models:
+    for check in versions, machine, gpus, device, backends, ranks, numba, triton, course, models:
         try:
             mark = " "
             text = check()
@@ -44,7 +59,7 @@ def run(args: Namespace) -> int:
 
 
 def versions() -> str:
-    found = [f"{name} {_version(name)}" for name in ("lablib", "torch", "transformers")]
+    found = [f"{name} {version(name)}" for name in ("lablib", "torch", "transformers")]
     text = ", ".join([*found, f"Python {platform.python_version()}"])
     try:
         check_transformers()
@@ -65,12 +80,40 @@ def gpus() -> str:
     count = torch.cuda.device_count()
     if count:
         cards = map(torch.cuda.get_device_properties, range(count))
-        return ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards)
+        names = ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards)
+        return f"{names}; `lablib doctor --gpu` tests them"
     if shutil.which("nvidia-smi"):
         cure = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         cure = cure if torch.version.cuda else "install a CUDA build of torch"
         raise Missing(f"NVIDIA's driver is installed, but torch sees no GPU. To use one, {cure}.")
     return "none; the whole course runs on the CPU"
+
+
+def device() -> str:
+    """Where the notebooks will put their ranks, and how to change that."""
+    try:
+        places = {size: _place(size) for size in (1, 2, 4)}
+    except RuntimeError as error:
+        raise Missing(str(error)) from None
+    if len(set(places.values())) == 1:
+        text = f"notebooks will use {places[1]}"
+    else:
+        text = f"notebooks will use {places[4]} for 4 ranks, {places[2]} for 2, and {places[1]} for 1"
+    setting = os.environ.get("LABLIB_DEVICE")
+    if setting:
+        text += f" (LABLIB_DEVICE={setting})"
+    if not torch.cuda.device_count():
+        return f"{text}. With a GPU, `lablib lab --device cuda` would move them there"
+    other = "cpu" if world.choose_gpus(4) else "cuda"
+    return f"{text}. To change that: `lablib lab --device {other}`, or LABLIB_DEVICE={other}"
+
+
+def _place(ranks: int) -> str:
+    count = world.choose_gpus(ranks)
+    if not count:
+        return "the CPU"
+    noun = "stand-in device" if "stand-in" in torch.cuda.get_device_name(0) else "GPU"
+    return f"{count} {noun}{'s' * (count > 1)}"
 
 
 def backends() -> str:
@@ -94,28 +137,32 @@ def _sum_of_ones() -> tuple[float, str]:
     on_gpu = world.device().type == "cuda"
     if not on_gpu and shared.room_of((0, 1)):
         return total, "shared memory"
-    return total, "nccl" if on_gpu and "nccl" in dist.get_backend() else "gloo"
+    path = "nccl" if on_gpu and "nccl" in dist.get_backend() else "gloo"
+    return (
+        total,
+        f"{path}, all on a stand-in" if on_gpu and "stand-in" in torch.cuda.get_device_name() else path,
+    )
 
 
 def numba() -> str:
     choose_kernels("numba", torch.device("cpu"), torch.float32)
     from ..kernels.simd import LANES
 
-    return f"{_version('numba')}: the CPU kernels, {LANES} sums at a time"
+    return f"{version('numba')}: the CPU kernels, {LANES} sums at a time"
 
 
 def triton() -> str:
     if not torch.cuda.device_count():
-        return f"{_version('triton')}; its kernels are for GPUs"
+        return f"{version('triton')}; its kernels are for GPUs"
     choose_kernels("triton", torch.device("cuda", 0), torch.float32)
-    return f"{_version('triton')}: the GPU kernels"
+    return f"{version('triton')}: the GPU kernels"
 
 
 def course() -> str:
     missing = lab.missing_packages()
     if missing:
         raise Missing(f"only the library is installed. For the notebooks: pip install {' '.join(missing)}")
-    return f"JupyterLab {_version('jupyterlab')}; `lablib lab` opens it"
+    return f"JupyterLab {version('jupyterlab')}; `lablib lab` opens it"
 
 
 def models() -> str:
@@ -125,11 +172,8 @@ def models() -> str:
             f"{len(missing)} of {len(fetch.MODELS)} are not in the cache. "
             "Notebooks download what they need, or `lablib fetch` gets them all now."
         )
-    return f"all {len(fetch.MODELS)} are in the cache"
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    text = f"all {len(fetch.MODELS)} are in the cache"
+    notes = fetch.other_commits()
+    if notes:
+        raise Missing(f"{text}, but {' '.join(notes)}")
+    return text

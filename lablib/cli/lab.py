@@ -13,8 +13,11 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from urllib.parse import quote
 
+import torch
+
 from ..exercises.progress import STATE, has_passed
 from .course import TOUR, copy_course, exercises_by_notebook, last_saved
+from .gpu_doctor.surroundings import why_no_gpu
 
 _WORKSPACES = Path(STATE, "workspaces")  # where JupyterLab keeps this copy's open tabs
 
@@ -34,6 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="copy and list the exercises done, but do not start JupyterLab",
     )
+    add(
+        "--device",
+        choices=("auto", "cuda", "cpu"),
+        help="where the notebooks put their ranks; with cuda they share the GPUs if they must (LABLIB_DEVICE, or auto)",
+    )
     add("--no-browser", action="store_true", help="only print the address")
     add("--port", type=int, metavar="N", help="by default, the first free one from 8888")
     add("--ip", default="127.0.0.1", help="where to listen (%(default)s: only this machine can connect)")
@@ -50,6 +58,12 @@ def run(args: Namespace) -> None:
         )
     if args.port is not None and not 0 <= args.port < 65536:
         raise ValueError(f"--port is from 0 to 65535, not {args.port}")
+    if args.device and args.copy_only:
+        raise ValueError(
+            "--device is for the JupyterLab that this starts, and is not kept: drop it or --copy-only"
+        )
+    if args.device == "cuda" and not torch.cuda.device_count():
+        raise ValueError(f"--device cuda needs a GPU, but {why_no_gpu()}")
     folder = args.folder.expanduser().absolute()
     try:
         notes = copy_course(folder, args.solutions)
@@ -101,6 +115,8 @@ def _start_jupyterlab(folder: Path, args: Namespace) -> None:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     startup = str(Path(__file__).parents[1] / "runtime" / "startup.py")  # it explains %%ranks in a new kernel
     environment = {"JUPYTER_PREFER_ENV_PATH": "1", "PYTHONSTARTUP": startup, **os.environ, "PATH": path}
+    if args.device:
+        environment["LABLIB_DEVICE"] = args.device  # the kernels inherit it
     # JupyterLab takes this process's place, so Ctrl-C reaches it and nothing is left behind.
     # It runs as a script, so that the server does not load torch; -P keeps the script's neighbours off its path.
     server = str(Path(__file__).with_name("server.py"))
