@@ -21,12 +21,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lablib
-from lablib.kernels import Kernels
+from lablib.kernels import Kernels, choose_kernels
 
 INK = "#1F2328"
 MUTED = "#59636E"
 LINE = "#B6BEC8"
 WIDTH = 820  # of a picture, in pixels
+
+
+def device_with_fused_kernels():
+    """This process's device. But on a GPU where Triton cannot run, the CPU, whose kernels are Numba's."""
+    where = lablib.device()
+    if where.type == "cuda":
+        try:
+            choose_kernels("triton", where, torch.float32)
+        except ValueError as refusal:
+            print(f"Decoding on the CPU, because Triton cannot run on this GPU: {refusal.__cause__}")
+            return torch.device("cpu")
+    return where
 
 
 def best_seconds(work, runs=5):
