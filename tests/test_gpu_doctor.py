@@ -109,7 +109,7 @@ def test_a_sound_machine_passes(tmp_path, gpus):
 def test_each_check_finds_its_own_fault(tmp_path):
     failed, report = doctor(tmp_path, 2, WRONG_GATHER, WRONG_BATCH, LOST_RANK)
     assert failed == ["collectives", "step", "recovery"]
-    for words in "all_gather of 524,288 bytes", r"dp=2\), the gradient of", "a deadlock cost rank 0":
+    for words in "all_gather of 524,288 bytes", r"tp=2\), the gradient of", "a deadlock cost rank 0":
         assert re.search(words, report)
 
 
