@@ -2,6 +2,7 @@
 group.cc and enqueue.cc. Where those leave it open, the worst happens.
 """
 
+import atexit
 import functools
 import os
 import queue
@@ -45,6 +46,13 @@ class Stream:
     def __init__(self):
         self.kernels = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
+        atexit.register(self._drain)
+
+    def _drain(self):
+        """If Python ends this thread while it is inside torch, the process aborts."""
+        drained = threading.Event()
+        self.kernels.put(drained.set)
+        drained.wait(5)
 
     def _run(self):
         while True:
