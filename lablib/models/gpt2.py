@@ -18,3 +18,4 @@ GPT2 = Policy({
 
 register_policy("GPT2LMHeadModel", GPT2 | {"lm_head": Column(gather_output=True)})
 register_policy("GPT2Model", GPT2)
+register_policy("GPT2ForSequenceClassification", GPT2)

@@ -14,8 +14,9 @@ from ..sharding.machinery.parameters import sum_gradient_over
 from ..sharding.randomness import agreed_seed
 from .machinery.adapting import adapt_methods
 from .machinery.checks import check_mesh, check_model, check_split_logits, is_split_by_hand
+from .machinery.choosing import default_policy
 from .machinery.replacing import Replacements, modules_by_prefix
-from .policy import Policy, find_policy, no_policy_error
+from .policy import Policy, no_policy_error
 from .rules import Rule
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,7 +27,7 @@ def parallelize(
 ) -> Model:
     """Split `model` over the mesh's "tp" axis and average its gradients over "dp", in place. Every rank calls it.
 
-    policy: the table to use. By default, the one registered for the model's class.
+    policy: the table to use. By default, that of `policy_for(model)`.
     gather_logits: if False, each rank's logits are its block of the vocabulary, and `labels=` uses the loss
         that never joins them.
     """
@@ -43,7 +44,7 @@ def split_over_tp(
     axis = mesh["tp"]
 
     # Choose the policy.
-    policy = find_policy(model) if table is None else Policy(table)
+    policy = default_policy(model, axis, gather_logits) if table is None else Policy(table)
     check_model(model, mesh, policy)
     if policy is None and axis.size > 1 and not is_split_by_hand(model):  # nothing would be split
         raise no_policy_error(model)

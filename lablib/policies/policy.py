@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..comm import Mesh
+from .machinery.plans import tp_plan_of
 from .preview import Preview, make_preview
 from .rules import Rule
 
@@ -77,6 +78,7 @@ def _html_cell(text: str) -> str:
 # A function of the model may stand in for a table. It takes whichever class it is registered for.
 PolicyMaker = Callable[[Any], Mapping[str, Rule]]
 _registered: dict[str, Policy | PolicyMaker] = {}  # by the name of the model's class
+_fallbacks: list[PolicyMaker] = []
 
 
 def register_policy(model_class: type | str, policy: Mapping[str, Rule] | PolicyMaker) -> None:
@@ -90,6 +92,11 @@ def register_policy(model_class: type | str, policy: Mapping[str, Rule] | Policy
     _registered[name] = policy if callable(policy) else Policy(policy)
 
 
+def register_fallback(maker: PolicyMaker) -> None:
+    """Have `maker` write the policy of a model that has none registered, but has a tp plan in its config."""
+    _fallbacks.append(maker)
+
+
 def policy_for(model: nn.Module) -> Policy:
     """The policy that `parallelize` would pick."""
     policy = find_policy(model)
@@ -99,15 +106,22 @@ def policy_for(model: nn.Module) -> Policy:
 
 
 def no_policy_error(model: nn.Module) -> ValueError:
+    if tp_plan_of(model):
+        return ValueError(
+            f"the tp plan of a {type(model).__name__} names no layer that our rules can split: pass policy="
+        )
     known = ", ".join(_registered)
     return ValueError(
-        f"there is no policy to split a {type(model).__name__}: pass policy=, or use one of {known}"
+        f"there is no policy to split a {type(model).__name__}: pass policy=, or use one of {known}, or a model "
+        "of transformers whose config has a base_model_tp_plan"
     )
 
 
-def find_policy(model: nn.Module) -> Policy | None:
-    """The policy that is registered for the model's class, if there is one."""
+def find_policy(model: nn.Module, *, by_plan: bool = True) -> Policy | None:
+    """The policy that is registered for the model's class, or else one that is made from its config's plan."""
     found = for_class(_registered, model)
+    if found is None and by_plan and tp_plan_of(model):
+        return Policy(_fallbacks[-1](model)) or None
     if found is None:
         return None
     table = found(model) if callable(found) else found

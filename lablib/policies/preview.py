@@ -47,7 +47,8 @@ def make_preview(model: nn.Module, rules: Mapping[str, Rule], mesh: Mesh) -> Pre
     if mesh["tp"].size == 1:
         return Preview(mesh, layouts, forward={}, backward={})
 
-    owing = read_parents(model, rules, split)  # it raises if the code around a split layer would go wrong
+    blocks = {name for name, layout in split.items() if layout.spec.axes}
+    owing = read_parents(model, rules, blocks)  # it raises if the code around a split layer would go wrong
     forward: Counter[str] = Counter()
     backward: Counter[str] = Counter()
     for rule in rules.values():

@@ -1,12 +1,17 @@
 """A model's own methods were written for a whole model. Mend those that can work on a part, and stop the rest."""
 
+import functools
+import inspect
 from typing import cast
 
 from torch import Tensor, nn
 
-from ...comm import Mesh
+from ...comm import Axis, Mesh
+from ...layers.machinery.random_layers import use_random_stream
 from ...sharding.placement import is_split
+from ...sharding.randomness import RandomStream, agreed_seed
 from ..heads import LanguageModel, adapt_generate, adapt_head
+from .plans import tp_plan_of
 
 
 def adapt_methods(model: nn.Module, mesh: Mesh, *, had_a_policy: bool, gather_logits: bool) -> None:
@@ -17,10 +22,28 @@ def adapt_methods(model: nn.Module, mesh: Mesh, *, had_a_policy: bool, gather_lo
         vars(model)["save_pretrained"] = _refuse_to_save
     if had_a_policy and axis.size > 1:
         _turn_off_fast_paths(model)
+    if had_a_policy and axis.size > 1 and tp_plan_of(model):
+        _share_random_numbers(model, axis)
     if had_a_policy and hasattr(model, "generate") and hasattr(model, "generation_config"):
         adapt_generate(cast(LanguageModel, model), axis)
     if not gather_logits:
         adapt_head(cast(LanguageModel, model), axis)
+
+
+def _share_random_numbers(model: nn.Module, axis: Axis) -> None:
+    """Code that asks whether it is training may draw numbers itself, as a router's jitter does. Copies must agree."""
+    drawing = {}
+    for name, module in model.named_modules():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code and "training" in code.co_names and "stream" not in vars(module):
+            drawing[name] = module
+    if not drawing:
+        return
+    seed = agreed_seed(axis)
+    for name, module in drawing.items():
+        own_forward = module.forward
+        use_random_stream(module, RandomStream(axis, seed=(seed, name)), rate="training")
+        functools.update_wrapper(module.forward, own_forward)  # transformers reads its signature
 
 
 def _turn_off_fast_paths(model: nn.Module) -> None:

@@ -13,6 +13,10 @@ from ...sharding.placement import is_dtensor, is_split, layout_of
 from ...transport.torch_internals import module_hooks
 from ..rules import Column, Dropout, Features, Row, Rule, Vocab, is_built_in
 from .arguments import expect
+from .plans import tp_plan_of
+from .uses import uses_of_blocks
+
+_ON_EACH_LOGIT = {"", "tanh", "float", "contiguous", "loss_function"}  # "" is arithmetic
 
 
 def check_mesh(mesh: Mesh, who: str, roles: tuple[str, ...]) -> None:
@@ -65,6 +69,19 @@ def check_split_logits(model: nn.Module, rules: Mapping[str, Rule], axis: Axis) 
         ColumnParallelLinear._check(model.get_submodule("lm_head"), axis, options)
     except ValueError as error:
         raise ValueError(f"gather_logits=False cannot apply to lm_head: {error}") from None
+    if tp_plan_of(model):
+        _check_use_of_logits(model, axis)
+
+
+def _check_use_of_logits(model: nn.Module, axis: Axis) -> None:
+    """Such a model may scale or cap each logit. Anything else, such as a loss of its own, needs all of them."""
+    uses = uses_of_blocks(model, {"lm_head": Column()}, None, axis)
+    others = {name for name in uses.operations - _ON_EACH_LOGIT if "Output" not in name} | set(uses.children)
+    if others or "loss_function" not in uses.operations:
+        raise ValueError(
+            f"a {type(model).__name__} does more with its logits than scale them and pass them to its "
+            "loss_function, so it needs them whole: leave gather_logits=True"
+        )
 
 
 def check_rule(rule: Rule, module: nn.Module, weights: Iterable[str], axis: Axis) -> None:

@@ -64,13 +64,16 @@ class Reading:
         """`number` is raised to a power; or it divides `divided`."""
         raise NotImplementedError
 
+    def index(self, value: Value) -> None:
+        """`value` is indexed or sliced."""
+
     def call_method(self, owner: Value, name: str, given: Mapping[int | str, Value], skip: int = 0) -> Value:
         """skip: how many of the method's definitions `super()` has passed."""
         definitions = [vars(cls)[name] for cls in type(owner.thing).__mro__ if name in vars(cls)]
         function = inspect.unwrap(definitions[skip]) if skip < len(definitions) else None
         if not inspect.isfunction(function) or self._depth >= _DEEPEST:
             return Value()
-        tree = _parse(function)
+        tree = parse(function)
         if tree is None:
             self.unreadable.append(function.__qualname__)
             return Value()
@@ -87,7 +90,7 @@ class Reading:
 
 
 @functools.lru_cache(maxsize=512)
-def _parse(function: Callable[..., Any]) -> ast.FunctionDef | None:
+def parse(function: Callable[..., Any]) -> ast.FunctionDef | None:
     try:
         # Under a line of its own, a method parses however it is indented.
         tree = ast.parse("if True:\n" + textwrap.indent(inspect.getsource(function), " "))
@@ -194,7 +197,9 @@ class _Frame:
             case ast.Attribute(base, name):
                 return _member(self.value(base), name)
             case ast.Subscript(base, index):
-                return _item(self.value(base), index)
+                indexed = self.value(base)
+                self.reading.index(indexed)
+                return _item(indexed, index)
             case ast.Call():
                 return self.call(node)
             case ast.BinOp(left, operator, right):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from ...layers.machinery.modules import out_dim
-from ...sharding.layout import Layout, part_lengths
+from ...sharding.layout import part_lengths
 from ...sharding.placement import placement_of
 from ...transport.torch_internals import has_gradient_hook
 from ..rules import Attention, Column, Row, Rule
@@ -35,9 +35,11 @@ _NAMES_HEADS = re.compile(r"(heads|\b(n|num|nb)_?\w*head|\bhead_(num|count))$")
 FAST_PATHS = (nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
 
 
-def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[str, Layout]) -> list[str]:
-    """Raise if a parent's code would go wrong. Returns the names of the whole weights whose gradients owe a sum."""
-    split = {name for name, layout in layouts.items() if layout.spec.axes}
+def read_parents(model: nn.Module, rules: Mapping[str, Rule], split: set[str]) -> list[str]:
+    """Raise if a parent's code would go wrong. Returns the names of the whole weights whose gradients owe a sum.
+
+    split: the names of the weights that the rules split.
+    """
     parents: set[str] = set()
     for name in split:
         parents.update(_modules_above(name))
@@ -48,7 +50,7 @@ def read_parents(model: nn.Module, rules: Mapping[str, Rule], layouts: Mapping[s
         own_rule = name in rules and not isinstance(rules[name], Attention)
         if own_rule or type(parent).forward in (*FAST_PATHS, nn.Module.forward):
             continue
-        reading = _Parent(model, name, rules, split)
+        reading = Parent(model, name, rules, split)
         result = reading.call_method(Value(parent, name), "forward", {"*": Value(from_the_input=True)})
         has_the_columns = all(column.rpartition(".")[0] == name for column in result.columns)
         if has_the_columns and not reading.layers_under(name, Row):  # they go on, to a row layer elsewhere
@@ -70,7 +72,7 @@ def _modules_above(weight: str) -> list[str]:
     return [".".join(path[:depth]) for depth in range(len(path) + 1)]
 
 
-class _Parent(Reading):
+class Parent(Reading):
     """A reading of one module's forward method, in which the outputs of column layers are blocks."""
 
     def __init__(self, model: nn.Module, name: str, rules: Mapping[str, Rule], split: set[str]) -> None:
@@ -79,6 +81,7 @@ class _Parent(Reading):
         self.name = name
         self.rules = rules
         self.split = split
+        self.config: object = getattr(model, "config", None)
         self.owing: set[str] = set()
         parent = type(model.get_submodule(name)).__name__
         self.who = f"{name} (a {parent})" if name else f"the {parent}"
@@ -159,7 +162,7 @@ class _Parent(Reading):
             width = layer.get_parameter("weight").shape[out_dim(layer)]
             widths |= {width, *part_lengths(width, rule.parts)}
             if rule.heads is not None:
-                heads.add(count_of(rule.heads, getattr(self.model, "config", None)))
+                heads.add(count_of(rule.heads, self.config))
         return widths, heads
 
     def leave(self, value: Value) -> None:

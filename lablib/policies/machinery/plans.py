@@ -1,0 +1,30 @@
+"""Where a transformers model keeps its own plans, and which of its modules they describe."""
+
+from typing import Any
+
+from torch import nn
+
+
+def tp_plan_of(model: nn.Module) -> dict[str, str]:
+    """From patterns of names in the base model to styles, such as "colwise". Empty if there is no plan."""
+    return getattr(_text_config(model), "base_model_tp_plan", None) or {}
+
+
+def base_models(model: nn.Module) -> dict[str, Any]:
+    """The innermost modules that are built from the config with the plans, by the prefix of their children's names."""
+    kind = type(_text_config(model))
+    found = {}
+    for name, module in model.named_modules():
+        if hasattr(module, "base_model_prefix") and type(module.config) is kind:
+            found[f"{name}." if name else ""] = module
+    return {
+        prefix: module
+        for prefix, module in found.items()
+        if not any(other != prefix and other.startswith(prefix) for other in found)
+    }
+
+
+def _text_config(model: Any) -> object:
+    if not hasattr(type(model), "base_model_prefix"):  # not of transformers, though it may have a config
+        return None
+    return model.config.get_text_config()
