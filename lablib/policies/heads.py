@@ -47,9 +47,10 @@ def _next_token_loss(
     axis: Axis,
     logits: Tensor,
     labels: Tensor,
+    vocab_size: int | None = None,  # some models pass it by position
     num_items_in_batch: Tensor | float | None = None,
-    shift_labels: Tensor | None = None,
     ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
     **_: object,
 ) -> Tensor:
     """transformers' loss for a causal model, with its arguments, for logits that are split by vocabulary."""

@@ -108,6 +108,12 @@ def writes_to(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def forget_gradient_hooks(tensor: Tensor) -> None:
+    """`swap_tensors` leaves a tensor its dicts of hooks, but autograd no longer calls what is put in them."""
+    tensor._backward_hooks = None
+    tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+
+
 def has_gradient_hook(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...comm import Axis
-from ...transport.torch_internals import PARAMETERS, parameter_dict
+from ...transport.torch_internals import PARAMETERS, forget_gradient_hooks, parameter_dict
 from ..layout import Layout
 from ..placement import PLACEMENT, Owner, Placement, is_dtensor, is_split, placement_of, whole_layout
 from .gradient_hooks import add_gradient_hooks
@@ -51,6 +51,7 @@ def set_data(parameter: Tensor, data: Tensor) -> None:
     filled = nn.Parameter(data, parameter.requires_grad)
     vars(filled).update(vars(parameter))
     torch.utils.swap_tensors(parameter, filled)
+    forget_gradient_hooks(parameter)
     if placement:  # the hooks went with the old data
         place(parameter, copy.copy(placement))
         if placement.owner:
