@@ -14,6 +14,7 @@ from ..comm import Mesh
 from ..layers.record import Record
 from ..pipeline.schedule import Schedule
 from ..policies.machinery.checks import check_mesh
+from ..policies.machinery.cuts import check_balance
 from ..policies.parallelize import split_over_tp
 from ..policies.rules import Rule
 from ..policies.stages import split_stages
@@ -50,14 +51,17 @@ def load_sharded(
     schedule: Schedule | None = None,
     sizes: Sequence[Any] | None = None,
     revision: str | None = None,
+    layers: str | Sequence[str] | None = None,
+    balance: str = "layers",
 ) -> Any:
     """As `parallelize(model_class.from_pretrained(...), mesh)`, on `device()`, but no rank ever holds the whole model.
 
-    With a "pp" axis, a `schedule` or `sizes`, it is as `split_stages` instead, and gives this rank's stages.
+    With a "pp" axis, a `schedule`, `sizes` or `layers`, it is as `split_stages`, and gives this rank's stages.
     It reads safetensors or .bin files, one or many. `model_class` defaults to the one that the config names.
     `revision` is a branch, a tag or a commit of a hub model, such as Pythia's "step1000".
     """
     check_mesh(mesh, "load_sharded", ("dp", "tp", "pp"))
+    check_balance(balance, sizes)
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype is a floating-point torch.dtype, such as torch.bfloat16; got {dtype!r}")
     folder = _folder(name_or_folder, revision)
@@ -75,10 +79,17 @@ def load_sharded(
         dtypes = _dtypes(model, dtype)
         _load_buffers(model, stored, dtypes)
 
-        staged = mesh["pp"].size > 1 or schedule is not None or sizes is not None
+        staged = mesh["pp"].size > 1 or any(option is not None for option in (schedule, sizes, layers))
         if staged:
             stages = split_stages(
-                model, mesh, schedule=schedule, sizes=sizes, policy=policy, gather_logits=gather_logits
+                model,
+                mesh,
+                schedule=schedule,
+                sizes=sizes,
+                policy=policy,
+                gather_logits=gather_logits,
+                layers=layers,
+                balance=balance,
             )
         else:
             split_over_tp(model, mesh, policy, gather_logits)

@@ -1,5 +1,11 @@
-"""GPT-2: the policy that splits it over "tp"."""
+"""GPT-2: the policy that splits it over "tp", and how it is cut into stages."""
 
+from torch import nn
+
+from ..pipeline.stages import Stages
+from ..policies.layer_stages import cut_chain
+from ..policies.machinery.chains import chain_around
+from ..policies.machinery.families import CutOptions, register_stages
 from ..policies.policy import Policy, register_policy
 from ..policies.rules import Attention, Column, Dropout, Row, Vocab
 
@@ -16,6 +22,14 @@ GPT2 = Policy({
     "*.attn_dropout": Dropout(split=True),             # it sees only this rank's heads. The later pattern wins
 })  # fmt: skip
 
+
+def cut_gpt2(model: nn.Module, options: CutOptions) -> Stages:
+    """The first stage also gets the two embeddings, and the last the final norm and any head."""
+    layers = "transformer.h" if hasattr(model, "transformer") else "h"
+    return cut_chain(model, chain_around(model, layers), options)
+
+
 register_policy("GPT2LMHeadModel", GPT2 | {"lm_head": Column(gather_output=True)})
 register_policy("GPT2Model", GPT2)
 register_policy("GPT2ForSequenceClassification", GPT2)
+register_stages(["GPT2LMHeadModel", "GPT2Model", "GPT2ForSequenceClassification"], cut_gpt2)

@@ -1,4 +1,4 @@
-"""Llama: the policy that splits it over "tp"."""
+"""Llama: the policy that splits it over "tp". Its stages come from its config, by pp_plan.py."""
 
 from ..policies.policy import Policy, register_policy
 from ..policies.rules import Attention, Column, Row, Vocab

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from ..comm import Mesh
 from ..pipeline.stages import Stages
-from ..policies.machinery.cuts import drop_all_but, tied_across_ranks
-from ..policies.machinery.families import CutOptions, Sizes
+from ..policies.balance import balanced_sizes, cost_of
+from ..policies.machinery.chains import Sizes
+from ..policies.machinery.cuts import StagesOfOneModel, drop_all_but, tied_across_ranks
+from ..policies.machinery.families import CutOptions
 from ..policies.parallelize import split_over_tp
-from ..policies.stages import StagesOfOneModel
 from .machinery.t5_checks import check_t5, checked_sizes, count_blocks
 from .t5_stage import T5Stage
 
@@ -31,7 +32,9 @@ class StageFlags(TypedDict, total=False):
 
 def cut_t5(model: "PreTrainedModel", options: CutOptions) -> Stages:
     """Split the model over "tp", make all of its stages, and keep those of this rank."""
-    plan = _plan_stages(model, len(options.placement), options.sizes)
+    count = len(options.placement)
+    sizes = _sizes_by_cost(model, count) if options.balance == "cost" and count > 1 else options.sizes
+    plan = _plan_stages(model, count, sizes)
     check_t5(model)
     # A T5Stage decides for itself whether to gather the logits, so the model's head is left as its policy has it.
     split_over_tp(model, options.mesh, options.policy, gather_logits=True)
@@ -49,6 +52,19 @@ def _plan_stages(model: nn.Module, stages: int, sizes: Sizes | None) -> list[Sta
         sizes = place_t5_layers(encoder_blocks, decoder_blocks, stages)
     encoder_sizes, decoder_sizes = checked_sizes(sizes, (encoder_blocks, decoder_blocks), stages)
     return _plan_side("encoder", encoder_sizes) + _plan_side("decoder", decoder_sizes)
+
+
+def _sizes_by_cost(model: nn.Module, stages: int) -> Sizes:
+    """Each side keeps its usual number of stages, since we cannot know how long its sequences will be."""
+    usual = place_t5_layers(count_blocks(model, "encoder"), count_blocks(model, "decoder"), stages)
+    encoder_sizes, decoder_sizes = usual
+    if not hasattr(model, "lm_head"):
+        return usual
+    costs = [cost_of([block], None) for block in model.get_submodule("decoder.block").children()]
+    head = cost_of([model.get_submodule("lm_head")], None)
+    # A T5Stage needs a block, so the head counts as a part of the last one.
+    costs[-1] += head
+    return encoder_sizes, balanced_sizes(costs, len(decoder_sizes), before=0, after=0)
 
 
 def _plan_side(side: str, sizes: Sequence[int]) -> list[StageFlags]:

@@ -50,6 +50,8 @@ class Executor:
             # The backward pass will leave its gradients on `received`. Autograd forbids in-place writes to
             # such a leaf, and a stage may make some, so it gets a clone.
             inputs = tuple(None if tensor is None else tensor.clone() for tensor in received)
+            if self.stages._rereads_inputs:  # as Llama's do, to work out masks and positions
+                inputs += microbatch.inputs
         output = self.stages(action.stage, *inputs, **microbatch.shared)
 
         if action.stage == self.last_stage:

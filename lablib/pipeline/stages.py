@@ -24,6 +24,8 @@ class Stages(nn.Module):
     hold copies under the same name: the copies start equal, and their gradients are summed.
     """
 
+    _rereads_inputs = False  # do later stages take the first one's inputs too, after what they have received?
+
     def __init__(
         self, modules: Mapping[int, nn.Module], mesh: Mesh, *, tied: Mapping[str, Tensor] | None = None
     ) -> None:

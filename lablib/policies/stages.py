@@ -1,7 +1,8 @@
 """`split_stages`: cut a finished model into pipeline stages, and keep its own forward method.
 
 A stage is the whole model, with every module of the other stages replaced by one that passes its input on. That
-suits any model that is one chain of layers. A family of another shape, such as T5, registers a cut of its own.
+suits a model that does nothing but call its modules in turn. layer_stages.py cuts those that do more around their
+layers, such as Llama. A family of another shape, such as T5, registers a cut of its own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,20 @@ from torch import nn
 from ..comm import Mesh
 from ..pipeline.schedule import Schedule
 from ..pipeline.stages import Stages
-from ..sharding.layout import even_sizes
 from ..transport.torch_internals import child_dict
+from .layer_stages import cut_chain
+from .machinery.chains import Sizes, chain_around, stage_sizes
 from .machinery.checks import check_mesh
-from .machinery.cuts import check_cut, checked_sizes, swap_module, swapped_out, tied_across_ranks
-from .machinery.families import CutOptions, Sizes, cut_for, register_stages
+from .machinery.cuts import (
+    StagesOfOneModel,
+    check_balance,
+    check_cut,
+    swap_module,
+    swapped,
+    tied_across_ranks,
+)
+from .machinery.families import CutOptions, cut_for, register_stages
+from .machinery.stand_ins import NOT_IN_A_STAGE
 from .parallelize import split_over_tp
 from .rules import Rule
 
@@ -31,21 +41,29 @@ def split_stages(
     sizes: Sizes | None = None,
     policy: Mapping[str, Rule] | None = None,
     gather_logits: bool = True,
+    layers: str | Sequence[str] | None = None,
+    balance: str = "layers",
 ) -> Stages:
     """Return this rank's stages of `model`, split over "tp" too. It takes `model` apart. Every rank calls it.
 
     schedule: says which rank holds which stage. By default each rank along "pp" holds one.
     sizes: the number of layers in each stage. By default they are dealt out evenly. For T5, a list for each side.
     policy, gather_logits: as in `parallelize`.
+    layers: for a model of your own, the name of its list of layers, or their names in the order in which they run.
+    balance: "layers" gives each stage as many layers, and "cost" as much arithmetic, with the head's counted.
     """
     check_mesh(mesh, "split_stages", ("dp", "tp", "pp"))
+    check_balance(balance, sizes)
     ranks = mesh["pp"].size
     if schedule and len(schedule.rows) != ranks:
         raise ValueError(f"the schedule is for {len(schedule.rows)} rank(s), but the mesh has pp={ranks}")
     placement = schedule.placement if schedule else tuple(range(ranks))  # the rank of each stage
 
-    cut = cut_for(model)  # the function that the model's family registered. Most call cut_between_layers
-    return cut(model, CutOptions(mesh, placement, sizes, policy, gather_logits))
+    options = CutOptions(mesh, placement, sizes, policy, gather_logits, balance)
+    if layers is not None:
+        return cut_chain(model, chain_around(model, layers), options)
+    cut = cut_for(model)  # the function that the model's family registered
+    return cut(model, options)
 
 
 class Anatomy(NamedTuple):
@@ -61,7 +79,7 @@ def cut_between_layers(model: nn.Module, anatomy: Anatomy, options: CutOptions) 
     """Deal the layers out to the stages, and replace those that other ranks hold."""
     mesh = options.mesh
     placement = options.placement
-    stages = _deal_modules(anatomy, len(placement), options.sizes)
+    stages = _deal_modules(model, anatomy, options)
     if len(stages) > 1:
         check_cut(model, _run_by_every_stage(anatomy))
 
@@ -90,17 +108,8 @@ class Elsewhere(nn.Module):
 
     def forward(self, x: T, *args: object, **kwargs: object) -> T:
         if not self.in_a_stage:
-            raise ValueError(
-                "this model has been cut into stages, and a rank has only some: run it by a Pipeline"
-            )
+            raise ValueError(NOT_IN_A_STAGE)
         return x
-
-
-class StagesOfOneModel(Stages):
-    """All of a rank's stages are parts of one model, so the parameters keep their names."""
-
-    def _hold(self, modules: Mapping[int, nn.Module]) -> nn.Module:
-        return modules[self.numbers[0]]
 
 
 class _CutModel(StagesOfOneModel):
@@ -130,7 +139,7 @@ class _CutModel(StagesOfOneModel):
             if other != stage:
                 skipped += names
 
-        with swapped_out(self.model, skipped, self._elsewhere):
+        with swapped(self.model, dict.fromkeys(skipped, self._elsewhere)):
             self._elsewhere.in_a_stage = True
             try:
                 output = self._call(self.model, stage == 0, *inputs, **shared)
@@ -144,11 +153,11 @@ class _CutModel(StagesOfOneModel):
         return output
 
 
-def _deal_modules(anatomy: Anatomy, count: int, given: Sizes | None) -> list[list[str]]:
-    """The names of the modules in each of `count` stages."""
+def _deal_modules(model: nn.Module, anatomy: Anatomy, options: CutOptions) -> list[list[str]]:
+    """The names of the modules in each stage."""
     layers = anatomy.layers
-    wanted = even_sizes(len(layers), count) if given is None else given
-    sizes = checked_sizes(wanted, len(layers), count, before=len(anatomy.before), after=len(anatomy.after))
+    parts = [anatomy.before, layers, anatomy.after]
+    sizes = stage_sizes(model, parts, len(options.placement), options.sizes, options.balance)
     stages = []
     start = 0
     for size in sizes:

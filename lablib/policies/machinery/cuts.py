@@ -1,13 +1,28 @@
 """The plumbing of cutting a model into stages: what is checked first, and how modules are taken out."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 from torch import nn
 
+from ...pipeline.stages import Stages
 from ...transport.torch_internals import child_dict, module_hooks, set_child_dict
+
+
+class StagesOfOneModel(Stages):
+    """All of a rank's stages are parts of one model, so the parameters keep their names."""
+
+    def _hold(self, modules: Mapping[int, nn.Module]) -> nn.Module:
+        return modules[self.numbers[0]]
+
+
+def check_balance(balance: object, sizes: object) -> None:
+    if balance not in ("layers", "cost"):
+        raise ValueError(f'balance is "layers" or "cost", not {balance!r}')
+    if balance == "cost" and sizes is not None:
+        raise ValueError('balance="cost" chooses the sizes: leave out one of the two')
 
 
 def check_cut(model: nn.Module, names: Iterable[str]) -> None:
@@ -24,10 +39,14 @@ def check_cut(model: nn.Module, names: Iterable[str]) -> None:
                 f"{who} has a forward method of its own, which stages would skip or repeat. Put that work "
                 "into one of its layers, or make Stages by hand."
             )
-        if not all(map(_is_a_librarys, module_hooks(module).values())):
-            raise ValueError(
-                f"{who} has a hook, which stages would skip or repeat. Put it on one of its layers."
-            )
+        check_no_hook(model, name)
+
+
+def check_no_hook(model: nn.Module, name: str) -> None:
+    module = model.get_submodule(name)
+    if not all(map(_is_a_librarys, module_hooks(module).values())):
+        who = name or f"the {type(module).__name__}"
+        raise ValueError(f"{who} has a hook, which stages would skip or repeat. Put it on one of its layers.")
 
 
 def _is_a_librarys(function: object) -> bool:
@@ -58,9 +77,9 @@ def swap_module(model: nn.Module, name: str, new: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def swapped_out(model: nn.Module, names: Iterable[str], stand_in: nn.Module) -> Iterator[None]:
-    """Inside, `stand_in` takes the place of each of these modules."""
-    originals = {name: swap_module(model, name, stand_in) for name in names}
+def swapped(model: nn.Module, stand_ins: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Inside, each of these takes the place of the module with its name."""
+    originals = {name: swap_module(model, name, stand_in) for name, stand_in in stand_ins.items()}
     try:
         yield
     finally:

@@ -9,8 +9,7 @@ from ...comm import Mesh
 from ...pipeline.stages import Stages
 from ..policy import for_class
 from ..rules import Rule
-
-Sizes = Sequence[int] | Sequence[Sequence[int]]  # the layers in each stage; with two sides, a list for each
+from .chains import Sizes
 
 
 class CutOptions(NamedTuple):
@@ -21,6 +20,7 @@ class CutOptions(NamedTuple):
     sizes: Sizes | None
     policy: Mapping[str, Rule] | None
     gather_logits: bool
+    balance: str
 
 
 class Keywords(NamedTuple):
@@ -47,10 +47,17 @@ def register_stages(class_names: Iterable[str], cut: Cut) -> None:
 def cut_for(model: nn.Module) -> Cut:
     cut = for_class(_cuts, model)
     if cut is None:
-        raise ValueError(
-            f"split_stages cuts {', '.join(_cuts)}; for a {type(model).__name__}, make Stages by hand"
-        )
+        raise no_cut_error(model)
     return cut
+
+
+def no_cut_error(model: nn.Module) -> ValueError:
+    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    example = lists[0] if lists else "blocks"
+    return ValueError(
+        f"split_stages does not know the layers of a {type(model).__name__}: name them, as in "
+        f"layers={example!r}, or make Stages by hand"
+    )
 
 
 def register_keywords(model_type: str, translate: Translate) -> None:

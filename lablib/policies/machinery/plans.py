@@ -10,6 +10,20 @@ def tp_plan_of(model: nn.Module) -> dict[str, str]:
     return getattr(_text_config(model), "base_model_tp_plan", None) or {}
 
 
+def planned_order(model: nn.Module) -> list[str]:
+    """The names of the modules in its pp plan, in the order in which they run. Empty if there is no plan."""
+    plan = getattr(_text_config(model), "base_model_pp_plan", None) or {}
+    order = []
+    for prefix, base in base_models(model).items():
+        children = dict(base.named_children())
+        order += [prefix + name for name in plan if name in children]
+    return order
+
+
+def is_of_transformers(model: nn.Module) -> bool:
+    return hasattr(type(model), "base_model_prefix")
+
+
 def base_models(model: nn.Module) -> dict[str, Any]:
     """The innermost modules that are built from the config with the plans, by the prefix of their children's names."""
     kind = type(_text_config(model))
@@ -25,6 +39,4 @@ def base_models(model: nn.Module) -> dict[str, Any]:
 
 
 def _text_config(model: Any) -> object:
-    if not hasattr(type(model), "base_model_prefix"):  # not of transformers, though it may have a config
-        return None
-    return model.config.get_text_config()
+    return model.config.get_text_config() if is_of_transformers(model) else None

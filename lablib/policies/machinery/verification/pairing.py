@@ -14,6 +14,7 @@ from ....sharding.agreement import differing
 from ....sharding.placement import placement_of
 from ....transport import world
 from ...stages import Elsewhere
+from ..stand_ins import StandIn
 
 Rename = Callable[[str], str]  # from a name in the split model to the one in the whole model
 
@@ -131,4 +132,4 @@ def _pair_modules(model: nn.Module, whole: nn.Module, rename: Rename) -> dict[st
 
 def _is_cut(module: nn.Module) -> bool:
     """Then it does only a part of its counterpart's work."""
-    return any(isinstance(part, Elsewhere) for part in module.modules())
+    return any(isinstance(part, Elsewhere | StandIn) for part in module.modules())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ....sharding.placement import is_dtensor
 from ....transport.torch_internals import in_backward_pass
+from ..absent import has_absent
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -65,7 +66,7 @@ class Watch:
     def _before(self, name: str, _: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """Note the first tensor that the module is given, and the gradients of all."""
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not tensors or in_backward_pass():  # there, the module is being recomputed
+        if not tensors or has_absent(tensors) or in_backward_pass():  # there, the module is being recomputed
             return None
         self.note(Key("input", name, self.calls[name]), tensors[0])
         watched = [tensors[0], *(x for x in tensors[1:] if x.is_floating_point())]
@@ -79,9 +80,9 @@ class Watch:
 
     def _after(self, name: str, _: nn.Module, args: object, output: object) -> None:
         """Note the tensors that the module returns, and the gradient of the first."""
-        if in_backward_pass():
-            return
         tensors = tensors_in(output)
+        if has_absent(tensors) or in_backward_pass():
+            return
         for position, y in enumerate(tensors):
             self.note(Key("output", name, self.calls[name], position), y)
         if (
