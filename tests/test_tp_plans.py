@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from lablib import Mesh, load_sharded, parallelize, policy_for, rank, rules, trace, verify
 
 TP = Mesh(tp=2)
-GROUPS = "num_key_value_heads"
 
 
 def test_a_plan_becomes_a_table_that_keeps_heads_whole():
@@ -17,11 +16,11 @@ def test_a_plan_becomes_a_table_that_keeps_heads_whole():
     assert dict(policy) == {
         "model.embed_tokens": rules.Vocab(),
         "lm_head": rules.Column(gather_output=True),
-        "model.layers.*.self_attn": rules.Attention(dropout="attention_dropout"),
-        "model.layers.*.self_attn.q_proj": rules.Column(heads=GROUPS),
-        "model.layers.*.self_attn.k_proj": rules.Column(heads=GROUPS),
-        "model.layers.*.self_attn.v_proj": rules.Column(heads=GROUPS),
-        "model.layers.*.self_attn.o_proj": rules.Row(heads=GROUPS),
+        "model.layers.*.self_attn": rules.GroupedAttention(dropout="attention_dropout"),
+        "model.layers.*.self_attn.q_proj": rules.Column(heads=rules.QueryHeads()),
+        "model.layers.*.self_attn.k_proj": rules.Column(heads=rules.KeyValueHeads()),
+        "model.layers.*.self_attn.v_proj": rules.Column(heads=rules.KeyValueHeads()),
+        "model.layers.*.self_attn.o_proj": rules.Row(heads=rules.QueryHeads()),
         "model.layers.*.mlp.gate_proj": rules.Column(),
         "model.layers.*.mlp.up_proj": rules.Column(),
         "model.layers.*.mlp.down_proj": rules.Row(),

@@ -12,15 +12,14 @@ from ..sharding.layout import Layout, even_sizes, part_lengths
 from ..sharding.spec import ShardingSpec
 from ..transport import world
 from ..transport.groups import check_axis
+from .heads import Heads, share_out
 from .machinery.checks import check_heads
 
 Parts = int | Sequence[int]  # fused projections: how many equal ones, or the width of each
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
-def split_layout(
-    tensor: Tensor, dim: int, axis: Axis, *, heads: int | None = None, parts: Parts = 1
-) -> Layout:
+def split_layout(tensor: Tensor, dim: int, axis: Axis, *, heads: Heads = None, parts: Parts = 1) -> Layout:
     """The layout that splits `dim` of `tensor` among the ranks of `axis`, as evenly as can be.
 
     Each fused part is split on its own. With `heads`, the cuts fall between heads: 6 heads of 64
@@ -28,17 +27,27 @@ def split_layout(
     """
     lengths = part_lengths(tensor.shape[dim], parts)
     check_heads(lengths, heads, axis)
-    sizes = []  # for each part, the size of each rank's block
+    sizes = []  # for each part, the size of each block
+    repeats = 1  # ranks that hold each block. Only key-value heads have more
     for length in lengths:
         if heads is None:
             sizes.append(even_sizes(length, axis.size))
         else:
-            head_size = length // heads
-            sizes.append([own_heads * head_size for own_heads in even_sizes(heads, axis.size)])
+            shares, repeats = share_out(heads, axis.size)
+            head_size = length // sum(shares)
+            sizes.append([own_heads * head_size for own_heads in shares])
     splitting: list[tuple[int, ...]] = [()] * tensor.ndim  # for each dimension, the mesh axes that split it
     splitting[dim] = axis.dims
     spec = ShardingSpec(tuple(splitting))  # such as S0R
-    return Layout(axis.mesh, spec, tensor.shape, dtype=tensor.dtype, sizes={dim: sizes}, parts={dim: lengths})
+    return Layout(
+        axis.mesh,
+        spec,
+        tensor.shape,
+        dtype=tensor.dtype,
+        sizes={dim: sizes},
+        parts={dim: lengths},
+        repeats={dim: repeats},
+    )
 
 
 def build_whole(

@@ -73,6 +73,10 @@ class ColumnParallelLinear(ParallelLinear):
         else:
             self.layouts["bias"] = split_layout(whole.bias, 0, axis, heads=heads, parts=parts)
             self.bias = shard_parameter(whole.bias, self.layouts["bias"])  # [out]: S0
+        for name in self.layouts:
+            sum_gradient_over(
+                self, name, axis
+            )  # only if several ranks hold one block, as of a key-value head
 
     def forward(self, x: Tensor) -> Tensor:
         if self.sequence_dim is None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..policies.policy import Policy, register_fallback
-from ..policies.rules import Attention, Column, Row, Rule, Vocab
+from ..policies.rules import Attention, Column, GroupedAttention, Row, Rule, Vocab
 from .machinery.plans import Block, as_patterns, planned_blocks, vocabulary_layers
 from .machinery.suitability import can_pair, can_split
 
@@ -38,13 +38,15 @@ def policy_from_plan(model: "PreTrainedModel") -> Policy:
 def _paired(block: Block) -> dict[str, Rule]:
     """By names within the block, where "" is the block itself."""
     rules: dict[str, Rule] = {}
-    if block.is_attention:
+    if block.query_heads:
+        rules[""] = GroupedAttention(dropout=block.dropout_rate, heads=block.query_heads)
+    elif block.is_attention:
         rules[""] = Attention(dropout=block.dropout_rate)
     for name in block.columns:
         parts = 2 if name == "gate_up_proj" else 1  # all of the gate, and then all of the up projection
-        rules[name] = Column(heads=block.key_value_heads, parts=parts)
+        rules[name] = Column(heads=block.heads_of(name), parts=parts)
     for name in block.rows:
-        rules[name] = Row(heads=block.key_value_heads)
+        rules[name] = Row(heads=block.heads_of(name))
     return rules
 
 

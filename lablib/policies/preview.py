@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..comm import Mesh
-from ..sharding.layout import Layout
+from ..sharding.layout import Layout, repeated_dims
 from ..sharding.placement import whole_layout
 from ..transport.groups import check_listable
 from .machinery.checks import check_rule
@@ -55,8 +55,9 @@ def make_preview(model: nn.Module, rules: Mapping[str, Rule], mesh: Mesh) -> Pre
         in_forward, in_backward = rule.collectives()
         forward.update(in_forward)
         backward.update(in_backward)
-    if owing:
-        backward["all_reduce"] += len(owing)
+    repeated = [name for name, layout in layouts.items() if repeated_dims(layout)]
+    if owing or repeated:
+        backward["all_reduce"] += len(owing) + len(repeated)
     return Preview(mesh, layouts, dict(forward), dict(backward), tuple(owing))
 
 

@@ -1,7 +1,7 @@
 """The entries of a policy's table. Each says how one module's weights are laid out, and makes its replacement."""
 
 import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -9,18 +9,31 @@ from ..comm import Axis
 from ..layers.blocks import split_layout
 from ..layers.dropout import ParallelDropout, mask_stream
 from ..layers.embedding import FeatureParallelEmbedding, VocabParallelEmbedding
+from ..layers.heads import KeyValueHeads, QueryHeads, share_out
 from ..layers.linear import ColumnParallelLinear, RowParallelLinear
 from ..layers.machinery.modules import in_dim, out_dim
+from ..layers.machinery.printing import PrintsBriefly
 from ..layers.machinery.random_layers import is_stock_dropout, use_random_stream
 from ..layers.machinery.takeover import inherit
 from ..sharding.layout import Layout, even_sizes
 from .machinery.arguments import Count, check_attributes, check_shrinkable, count_of, expect
 
-__all__ = ["Attention", "Column", "Dropout", "Features", "Row", "Rule", "Vocab"]
+__all__ = [
+    "Attention",
+    "Column",
+    "Dropout",
+    "Features",
+    "GroupedAttention",
+    "KeyValueHeads",
+    "QueryHeads",
+    "Row",
+    "Rule",
+    "Vocab",
+]
 
 
 @dataclass(frozen=True, repr=False)
-class Rule:
+class Rule(PrintsBriefly):
     """What a policy does to one module. Subclass it for a module that none of the rules below fits.
 
     `config` is the model's, or None. Where a rule takes `heads`, that is a number or the name of one in `config`.
@@ -37,14 +50,6 @@ class Rule:
     def replace(self, module: nn.Module, config: object, axis: Axis, seed: object) -> nn.Module:
         """Make the module that takes `module`'s place, and leave `module` as it is. All ranks have the same `seed`."""
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        given = []
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value != field.default:
-                given.append(f"{field.name}={value!r}")
-        return f"{type(self).__name__}({', '.join(given)})"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -175,6 +180,29 @@ class Attention(Rule):
             setattr(attention, name, own_heads * per_head)
         if self.dropout:
             use_random_stream(attention, mask_stream(axis, split=True, seed=seed), rate=self.dropout)
+        return attention
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GroupedAttention(Attention):
+    """Attention that counts the query heads of each key-value head in `num_key_value_groups`, as transformers' does.
+
+    Where ranks hold copies of a key-value head, each has only some of those queries, and that number shrinks.
+    """
+
+    heads: QueryHeads = QueryHeads()
+
+    def layouts(self, module: nn.Module, config: object, axis: Axis) -> dict[str, Layout]:
+        check_attributes(module, "num_key_value_groups", (), None)
+        share_out(count_of(self.heads, config), axis.size)  # it raises if there are too many ranks
+        return super().layouts(module, config, axis)
+
+    def replace(self, module: nn.Module, config: object, axis: Axis, seed: object) -> nn.Module:
+        attention = super().replace(module, config, axis, seed)
+        queries = count_of(self.heads, config)
+        if axis.size > queries.groups:  # then a rank has one key-value head, for all of its queries
+            shares, _ = share_out(queries, axis.size)
+            vars(attention)["num_key_value_groups"] = shares[axis.index]
         return attention
 
 

@@ -30,6 +30,7 @@ class Layout:
     parts: `{0: 3}` or `{0: (512, 128, 128)}` says that dimension 0 is several tensors fused end to
         end (q, k and v). Each is split on its own, and a rank holds its blocks of them, joined.
         `sizes` then gives the blocks of every part, or one list for each.
+    repeats: `{0: 2}` gives each block of dimension 0 to two neighbouring ranks, so there are half as many blocks.
     """
 
     mesh: Mesh
@@ -37,6 +38,7 @@ class Layout:
     shape: tuple[int, ...]
     dtype: torch.dtype
     _cuts: tuple[Cuts | None, ...]  # None where DTensor's rule applies, so that a huge mesh costs nothing
+    _repeats: tuple[int, ...]  # for each dimension, how many ranks along its axis hold each block
 
     def __init__(
         self,
@@ -47,6 +49,7 @@ class Layout:
         dtype: torch.dtype = torch.float32,
         sizes: Mapping[int, Sizes] | None = None,
         parts: Mapping[int, int | Sequence[int]] | None = None,
+        repeats: Mapping[int, int] | None = None,
     ) -> None:
         layout_arguments.check_mesh(mesh)
         spec = ShardingSpec.parse(spec)
@@ -56,6 +59,7 @@ class Layout:
         parts = layout_arguments.by_dimension("parts", parts, spec.ndim)
         # A frozen dataclass refuses plain assignment.
         vars(self).update(mesh=mesh, spec=spec, shape=shape, dtype=dtype)
+        vars(self).update(_repeats=layout_arguments.checked_repeats(repeats, spec, mesh))
         cuts = [self._explicit_cuts(dim, sizes.get(dim), parts.get(dim)) for dim in range(len(shape))]
         vars(self).update(_cuts=tuple(cuts))
 
@@ -64,12 +68,13 @@ class Layout:
         return self.mesh[self.spec.dims[dim]]
 
     def cuts(self, dim: int) -> Cuts:
-        """For each fused part of `dim` (usually there is one), the length of each block."""
+        """For each fused part of `dim` (usually there is one), the length of each distinct block."""
         return self._cuts[dim] or (self._default_sizes(dim, self.shape[dim]),)
 
     def block_sizes(self, dim: int) -> list[int]:
         """The local length of `dim` at each position along `axis(dim)`."""
-        return [sum(pieces) for pieces in zip(*self.cuts(dim))]  # a block has one piece of each part
+        distinct = [sum(pieces) for pieces in zip(*self.cuts(dim))]  # a block has one piece of each part
+        return [size for size in distinct for _ in range(self._repeats[dim])]
 
     def ranges(self, rank: int | None = None) -> tuple[tuple[range, ...], ...]:
         """For each dimension, the indices that `rank` (by default, this one) holds: one range per part."""
@@ -106,6 +111,9 @@ class Layout:
         for dim in range(len(self.shape)):
             if self.axis(dim).size > 1:
                 whole = comm.all_gather(whole, self.axis(dim), dim=dim, sizes=self.block_sizes(dim))
+                if self._repeats[dim] > 1:  # keep the first copy of each block
+                    blocks = whole.split(self.block_sizes(dim), dim)
+                    whole = torch.cat(blocks[:: self._repeats[dim]], dim)
                 whole = in_part_order(whole, dim, self.cuts(dim))
         return whole
 
@@ -138,7 +146,8 @@ class Layout:
         kept = []
         for cuts, old_axes, new_axes in zip(self._cuts, self.spec.dims, other.spec.dims):
             kept.append(cuts if old_axes == new_axes else None)
-        vars(other).update(_cuts=tuple(kept))
+        repeats = [count if cuts else 1 for count, cuts in zip(self._repeats, kept)]
+        vars(other).update(_cuts=tuple(kept), _repeats=tuple(repeats))
         return other
 
     def to(self, dtype: torch.dtype) -> "Layout":
@@ -162,7 +171,8 @@ class Layout:
 
     def _block_index(self, dim: int, rank: int | None) -> int:
         axis = self.axis(dim)
-        return axis.index if rank is None else axis.index_of(rank)
+        position = axis.index if rank is None else axis.index_of(rank)
+        return position // self._repeats[dim]
 
     def _default_sizes(self, dim: int, length: int) -> tuple[int, ...]:
         """DTensor's rule: the first axis cuts `length` into chunks, the next cuts each of those, and so on."""
@@ -177,23 +187,27 @@ class Layout:
 
     def _explicit_cuts(self, dim: int, sizes: Sizes | None, parts: int | Sequence[int] | None) -> Cuts | None:
         """The cuts that `sizes` and `parts` ask for, or None if DTensor's rule gives the same blocks."""
-        if sizes is None and parts is None:
+        is_repeated = self._repeats[dim] > 1
+        if sizes is None and parts is None and not is_repeated:
             return None
-        blocks = self.axis(dim).size
+        blocks = self.axis(dim).size // self._repeats[dim]
         lengths = part_lengths(self.shape[dim], 1 if parts is None else parts)
         layout_arguments.check_cut_count(len(lengths), blocks)
+        if sizes is None and is_repeated:
+            sizes = [chunk_sizes(length, blocks) for length in lengths]
         if sizes is None:
             sizes = [self._default_sizes(dim, length) for length in lengths]
         cuts = layout_arguments.cuts_from_sizes(sizes, dim, lengths, blocks)
-        if blocks == 1 or cuts == (self._default_sizes(dim, self.shape[dim]),):
-            return None
-        return cuts
+        is_the_default = blocks == 1 or cuts == (self._default_sizes(dim, self.shape[dim]),)
+        return None if is_the_default and not is_repeated else cuts
 
     def __repr__(self) -> str:
         arguments = [str(self.mesh), repr(str(self.spec)), str(self.shape)]
         if self.dtype != torch.float32:
             arguments.append(f"dtype={self.dtype}")
         arguments += layout_arguments.options_for(self._cuts)
+        if repeated_dims(self):
+            arguments.append(f"repeats={repeated_dims(self)}")
         return f"Layout({', '.join(arguments)})"
 
 
@@ -205,6 +219,11 @@ def check_block(layout: Layout, local: Tensor) -> None:
 def explicit_dims(layout: Layout) -> frozenset[int]:
     """The dimensions that are cut by explicit sizes or parts, and not by DTensor's rule."""
     return frozenset(dim for dim, cuts in enumerate(layout._cuts) if cuts)
+
+
+def repeated_dims(layout: Layout) -> dict[int, int]:
+    """For each dimension whose blocks are repeated, how many ranks hold each."""
+    return {dim: count for dim, count in enumerate(layout._repeats) if count > 1}
 
 
 def largest_block(layout: Layout) -> int:

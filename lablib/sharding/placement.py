@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import comm
 from ..comm import Axis, Mesh
-from .layout import Layout
+from ..comm.mesh import Subset
+from .layout import Layout, repeated_dims
 
 PLACEMENT = "_lablib_placement"  # the attribute in which a parameter carries it
 
@@ -43,7 +44,13 @@ class Placement:
     def copies_along(self, axis: Axis) -> Axis:
         """The part of `axis` whose ranks hold the same block. Different blocks have nothing to add up."""
         unsplit = tuple(dim for dim in axis.dims if dim not in self.layout.spec.axes)
-        return axis.mesh[unsplit]
+        repeating = {dim for split in repeated_dims(self.layout) for dim in self.layout.spec.dims[split]}
+        if not repeating & set(axis.dims):
+            return axis.mesh[unsplit]
+        # Some ranks along an axis that splits the weight hold the same block too, as of a key-value head.
+        same_block = [self.layout.ranges(rank) == self.layout.ranges() for rank in axis.ranks]
+        positions = tuple(position for position, same in enumerate(same_block) if same)
+        return Subset(axis.mesh, axis.dims, positions)
 
     def blocks_among_replicas(self) -> int:
         """How many different blocks the replicas hold. It is 1 unless the weight itself is split over "dp"."""

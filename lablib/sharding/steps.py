@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..comm import Axis
 from . import patterns
-from .layout import Layout, check_block, explicit_dims, in_part_order
+from .layout import Layout, check_block, explicit_dims, in_part_order, repeated_dims
 from .spec import Axes, Dims, ShardingSpec
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -132,6 +132,8 @@ def why_not(step: CommSpec, layout: Layout) -> str | None:
 
 def _why_not_gather(axes: Axes, dim: int, layout: Layout) -> str | None:
     splitting = layout.spec.dims[dim]
+    if dim % layout.spec.ndim in repeated_dims(layout):
+        return f"the blocks of dimension {dim} are repeated, and only `layout.gather` joins those"
     if splitting[-len(axes) :] != axes:
         return f"only the last axes that split dimension {dim} can leave it, and it has {list(splitting)}"
     if dim % layout.spec.ndim in explicit_dims(layout) and splitting != axes:

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from ...comm import Axis
+from ..heads import Heads, KeyValueHeads, QueryHeads
 
 
-def check_heads(lengths: Sequence[int], heads: int | None, axis: Axis) -> None:
+def check_heads(lengths: Sequence[int], heads: Heads, axis: Axis) -> None:
     """Each fused part must be made of `heads` equal heads, with at least one for each rank."""
     if heads is None:
         return
-    if heads < 1 or any(length % heads for length in lengths):
-        raise ValueError(f"{' + '.join(map(str, lengths))} features do not make {heads} equal heads")
-    if heads < axis.size:
+    count = int(heads.count) if isinstance(heads, QueryHeads | KeyValueHeads) else heads
+    if count < 1 or any(length % count for length in lengths):
+        raise ValueError(f"{' + '.join(map(str, lengths))} features do not make {count} equal heads")
+    if isinstance(heads, int) and heads < axis.size:  # grouped heads know their own limits
         raise ValueError(f"{heads} heads cannot be split over {axis.size} ranks: use from 1 to {heads} ranks")
 
 

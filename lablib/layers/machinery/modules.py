@@ -11,6 +11,7 @@ from ...sharding.layout import Layout
 from ...sharding.machinery.parameters import table_of
 from ...transport.groups import check_axis
 from ...transport.torch_internals import ModuleThatSeesMoves
+from ..heads import KeyValueHeads
 from .takeover import Ends, blank, check_takeover, inherit, stock_class
 
 Options = Mapping[str, object]  # the keyword arguments of a layer's constructor
@@ -50,7 +51,15 @@ class ParallelModule(ModuleThatSeesMoves):
     @classmethod
     def _check(cls, whole: nn.Module, axis: Axis, options: Options) -> None:
         """Raise if this layer, in the place of `whole`, would lose something that `whole` does."""
-        check_takeover(whole, cls._kind, cls._ends(options), split=axis.size > 1)
+        ends = cls._ends(options)
+        leaves_its_output_split = cls._kind is nn.Linear and not ends.whole_output
+        if isinstance(options.get("heads"), KeyValueHeads) and not (
+            leaves_its_output_split and ends.whole_input
+        ):
+            raise ValueError(
+                "KeyValueHeads is for a column layer that leaves its output split; use QueryHeads"
+            )
+        check_takeover(whole, cls._kind, ends, split=axis.size > 1)
 
     @staticmethod
     def _ends(options: Options) -> Ends:

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from ...policies.machinery.arguments import Count
+from ...policies.machinery.arguments import Count, count_of
 from ...policies.machinery.plans import base_models, tp_plan_of
-from ...policies.rules import Rule
+from ...policies.rules import KeyValueHeads, QueryHeads, Rule
+
+_KEYS_AND_VALUES = ("k_proj", "v_proj")
 
 
 @dataclass
@@ -43,13 +45,33 @@ class Block:
         return "attention_dropout" if has_a_rate else "training"
 
     @property
-    def key_value_heads(self) -> Count:
+    def key_value_heads(self) -> int | str | None:
         """None if it has none that we can count. Layers may differ, so the config's number is only a name for it."""
         if self.head_size and "k_proj" in self.columns:
             return self._named(self.width("k_proj") // self.head_size, "num_key_value_heads")
         if self.head_size and self.columns == ["query_key_value"]:  # GPT-NeoX stores them head by head
             return self._named(self.width("query_key_value") // (3 * self.head_size), "num_attention_heads")
         return None
+
+    @property
+    def query_heads(self) -> QueryHeads | None:
+        """Only if it has groups of queries that ranks can share out. All layers but k and v must go by query head."""
+        groups = self.key_value_heads
+        group_size = vars(self.module).get("num_key_value_groups", 1)
+        if not groups or group_size == 1:
+            return None
+        count = count_of(groups, self.config) * group_size
+        by_query = [layer for layer in self.columns + self.rows if layer not in _KEYS_AND_VALUES]
+        if any(self.width(layer) % count for layer in by_query):
+            return None
+        return QueryHeads(self._named(count, "num_attention_heads"), groups)
+
+    def heads_of(self, layer: str) -> Count:
+        """The `heads=` of that layer's rule."""
+        queries = self.query_heads
+        if queries is None:
+            return self.key_value_heads
+        return KeyValueHeads(queries.groups) if layer in _KEYS_AND_VALUES else queries
 
     def width(self, layer: str) -> int:
         """The number of features along which the layer would be split."""
@@ -58,7 +80,7 @@ class Block:
     def in_the_model(self, rules: Mapping[str, Rule]) -> dict[str, Rule]:
         return {f"{self.name}.{name}".strip("."): rule for name, rule in rules.items()}
 
-    def _named(self, count: int, name: str) -> Count:
+    def _named(self, count: int, name: str) -> int | str:
         return name if vars(self.config).get(name) == count else count
 
 

@@ -1,19 +1,25 @@
 """Reading and checking what a built-in rule is given: its fields, and the module that it is to replace."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from ...layers.heads import Heads, KeyValueHeads, QueryHeads
 from ...layers.machinery.takeover import stock_class
 
-Count = int | str | None  # a number, or the name of one in the model's config
+Count = Heads | str  # a number, or the name of one in the model's config
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def count_of(value: Count, config: object) -> int | None:
-    """The number itself, looked up in `config` if it is given by name."""
+def count_of(value: Count, config: object) -> Any:
+    """The number itself, looked up in `config` if it is given by name. Grouped heads get numbers for their names."""
+    if isinstance(value, QueryHeads | KeyValueHeads):
+        return dataclasses.replace(
+            value, **{key: count_of(each, config) for key, each in vars(value).items()}
+        )
     if not isinstance(value, str):
         return value
     if not hasattr(config, value):
@@ -32,6 +38,8 @@ def check_attributes(module: nn.Module, dropout: str | None, shrink: Sequence[st
     """The module must have every attribute that an `Attention` rule names."""
     if shrink and heads is None:
         raise ValueError("to shrink attributes, the rule needs heads=")
+    if shrink and isinstance(heads, QueryHeads | KeyValueHeads):
+        raise ValueError("to shrink attributes, heads= must be a number or its name")
     for name in filter(None, (dropout, *shrink)):
         try:
             operator.attrgetter(name)(module)

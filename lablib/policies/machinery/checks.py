@@ -100,7 +100,7 @@ def _check_nothing_is_lost(rule: Rule, module: nn.Module, axis: Axis) -> None:
         case Row():
             RowParallelLinear._check(module, axis, vars(rule))
         case Features():
-            FeatureParallelEmbedding._check(module, axis, {})
+            FeatureParallelEmbedding._check(module, axis, vars(rule))
         case Vocab():
             VocabParallelEmbedding._check(module, axis, {})
             ids = expect(module, nn.Embedding).num_embeddings

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from ...layers.heads import KeyValueHeads
 from ...layers.machinery.modules import out_dim
 from ...sharding.layout import part_lengths
 from ...sharding.placement import placement_of
@@ -159,10 +160,13 @@ class Parent(Reading):
             layer = self.model.get_submodule(name)
             rule = self.rules[name]
             assert isinstance(rule, Column)
+            counted = count_of(rule.heads, self.config)
+            if counted == KeyValueHeads(1):  # every rank has all of it
+                continue
             width = layer.get_parameter("weight").shape[out_dim(layer)]
             widths |= {width, *part_lengths(width, rule.parts)}
-            if rule.heads is not None:
-                heads.add(count_of(rule.heads, self.config))
+            if counted is not None:
+                heads.add(getattr(counted, "count", counted))
         return widths, heads
 
     def leave(self, value: Value) -> None:

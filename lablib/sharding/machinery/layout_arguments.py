@@ -1,5 +1,6 @@
 """The arguments of a `Layout`: checking them, bringing them into one form, and printing them back."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
@@ -43,6 +44,19 @@ def by_dimension(name: str, given: Mapping[int, Value] | None, ndim: int) -> dic
             f"{name} maps dimensions (0 to {ndim - 1}) to values, as in {name}={{0: ...}}; got {given}"
         )
     return {dim % ndim: value for dim, value in given.items()}
+
+
+def checked_repeats(given: Mapping[int, int] | None, spec: ShardingSpec, mesh: Mesh) -> tuple[int, ...]:
+    """The `repeats` option, as a number for each dimension."""
+    repeats = [1] * spec.ndim
+    for dim, count in by_dimension("repeats", given, spec.ndim).items():
+        ranks = math.prod(mesh.shape[axis] for axis in spec.dims[dim])
+        if type(count) is not int or count < 1 or ranks % count:
+            raise ValueError(
+                f"repeats must divide the {ranks} rank(s) that split dimension {dim}; got {count!r}"
+            )
+        repeats[dim] = count
+    return tuple(repeats)
 
 
 def check_cut_count(parts: int, blocks: int) -> None:

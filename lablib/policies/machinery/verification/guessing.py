@@ -21,6 +21,7 @@ class _Split(NamedTuple):
 
     axes: tuple[int, ...]
     cuts: Cuts
+    repeats: int = 1
 
 
 def fused_cuts(layouts: Iterable[Layout]) -> Sequence[Cuts]:
@@ -42,9 +43,10 @@ def possible_layouts(whole: Sequence[int], shapes: Shapes, mesh: Mesh, fused: Se
     for splits in itertools.product(*choices):  # one way for each dimension
         sizes = {dim: split.cuts for dim, split in enumerate(splits) if split.axes}
         parts = {dim: list(map(sum, cuts)) for dim, cuts in sizes.items()}
+        repeats = {dim: split.repeats for dim, split in enumerate(splits)}
         with suppress(ValueError):  # it uses an axis twice
             spec = ShardingSpec(tuple(split.axes for split in splits))
-            layouts.append(Layout(mesh, spec, whole, sizes=sizes, parts=parts))
+            layouts.append(Layout(mesh, spec, whole, sizes=sizes, parts=parts, repeats=repeats))
     return layouts
 
 
@@ -60,6 +62,9 @@ def _ways_to_split(
     ways = []
     for axes in [*one_axis, *two_axes]:
         blocks = [lengths[rank] for rank in mesh[axes].ranks]
+        repeats = sum(blocks) // max(length, 1)
+        if repeats > 1 and len(blocks) % repeats == 0 and sum(blocks[::repeats]) == length:
+            ways.append(_Split(axes, [blocks[::repeats]], repeats))  # as of a key-value head
         if sum(blocks) != length:
             continue
         ways.append(_Split(axes, [blocks]))
