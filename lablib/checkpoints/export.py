@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..comm.machinery.gathers import all_gather_json
 from ..comm.mesh import all_ranks
 from ..layers.record import mesh_of
+from ..policies.machinery.adapters import is_peft_model
 from ..transport.torch_internals import COMPILED_CHILD
 from ..transport.transformers_internals import tied_weights
 from . import tokenizer_files
@@ -24,6 +25,7 @@ from .state import check_storable, gather, model_entries, unwrapped, without_wra
 from .together import together, writing
 
 _ENTRY_FILES = {
+    "adapter_model.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
 }  # transformers finds the weights by these
@@ -34,6 +36,7 @@ _DRAFT = r"\.export-[0-9a-f]{32}"
 def export_pretrained(folder: str | Path, model: nn.Module, *, tokenizer: Any = None) -> None:
     """Write a folder that transformers' `from_pretrained` loads. Each rank holds the whole model while it runs.
 
+    Of a model of peft it writes only the adapter, for `PeftModel.from_pretrained`.
     tokenizer: one of transformers', or its folder or hub name. By default, the one that the model came with.
     """
     model = without_wrappers(model)
@@ -75,13 +78,17 @@ def _write(folder: Path, model: Any, state: dict[str, Tensor], tokenizer: Any) -
                 shutil.rmtree(path, ignore_errors=True)
         try:
             new.mkdir(parents=True)
-            _save_model(new, model, state)
+            if is_peft_model(model):
+                _save_adapter(new, model, state)
+            else:
+                _save_model(new, model, state)
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
             elif source:
                 tokenizer_files.copy(source, new)
             stale, warning = _settle_tokenizer(folder, new, named=tokenizer is not None)
-            stale |= {path.name for path in folder.iterdir() if re.fullmatch(_WEIGHTS, path.name)}
+            if not is_peft_model(model):  # an adapter may well lie beside its base model
+                stale |= {path.name for path in folder.iterdir() if re.fullmatch(_WEIGHTS, path.name)}
             _move_in(folder, new, stale, aside=draft / "old")
             shutil.rmtree(draft, ignore_errors=True)
         except BaseException:
@@ -93,6 +100,11 @@ def _write(folder: Path, model: Any, state: dict[str, Tensor], tokenizer: Any) -
         if origin and reads_text and not tokenizer_files.has_tokenizer(folder):
             return f"found no tokenizer in {origin}, so {folder} has none; name one with tokenizer="
     return warning
+
+
+def _save_adapter(new: Path, model: Any, state: dict[str, Tensor]) -> None:
+    type(model).save_pretrained(model, str(new), state_dict=state)  # it picks the adapter's weights
+    (new / "README.md").unlink(missing_ok=True)  # an empty model card, which must not replace the user's
 
 
 def _save_model(new: Path, model: Any, state: dict[str, Tensor]) -> None:
@@ -168,4 +180,5 @@ def _files_under(folder: Path) -> set[str]:
 
 
 def _same(folder: Path, new: Path, name: str) -> bool:
-    return (folder / name).is_file() and filecmp.cmp(folder / name, new / name, shallow=False)
+    both_exist = (folder / name).is_file() and (new / name).is_file()
+    return both_exist and filecmp.cmp(folder / name, new / name, shallow=False)

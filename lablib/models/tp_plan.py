@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ..policies.machinery.patterns import as_patterns
 from ..policies.policy import Policy, register_fallback
 from ..policies.rules import Attention, Column, GroupedAttention, Row, Rule, Vocab
-from .machinery.plans import Block, as_patterns, planned_blocks, vocabulary_layers
+from .machinery.plans import Block, planned_blocks, vocabulary_layers
 from .machinery.suitability import can_pair, can_split
 
 if TYPE_CHECKING:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..comm import Mesh
+from .machinery.adapters import has_adapters, rules_around_adapters, without_peft
+from .machinery.patterns import as_patterns
 from .machinery.plans import tp_plan_of
 from .preview import Preview, make_preview
 from .rules import Rule
@@ -106,6 +108,7 @@ def policy_for(model: nn.Module) -> Policy:
 
 
 def no_policy_error(model: nn.Module) -> ValueError:
+    model = without_peft(model)
     if tp_plan_of(model):
         return ValueError(
             f"the tp plan of a {type(model).__name__} names no layer that our rules can split: pass policy="
@@ -118,7 +121,21 @@ def no_policy_error(model: nn.Module) -> ValueError:
 
 
 def find_policy(model: nn.Module, *, by_plan: bool = True) -> Policy | None:
-    """The policy that is registered for the model's class, or else one that is made from its config's plan."""
+    """The policy that is registered for the model's class, or else one that is made from its config's plan.
+
+    by_plan: if False, make none, neither from a plan nor for a model with adapters.
+    """
+    if not has_adapters(model):
+        return _own_policy(model, by_plan)
+    if not by_plan:
+        return None
+    rules = rules_around_adapters(
+        model, lambda inner: (_own_policy(inner, by_plan) or Policy({})).match(inner)
+    )
+    return Policy(as_patterns(rules, model)) or None
+
+
+def _own_policy(model: nn.Module, by_plan: bool) -> Policy | None:
     found = for_class(_registered, model)
     if found is None and by_plan and tp_plan_of(model):
         return Policy(_fallbacks[-1](model)) or None

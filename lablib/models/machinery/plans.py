@@ -1,6 +1,5 @@
 """Reading a transformers config's tp plan: the layers that it names, grouped by the module that calls them."""
 
-import fnmatch
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...policies.machinery.arguments import Count, count_of
+from ...policies.machinery.patterns import without_numbers
 from ...policies.machinery.plans import base_models, tp_plan_of
 from ...policies.rules import KeyValueHeads, QueryHeads, Rule
 
@@ -90,7 +90,7 @@ def planned_blocks(model: Any) -> list[Block]:
     blocks: dict[str, Block] = {}
     for prefix, base in base_models(model).items():
         for name, layer in base.named_modules():
-            style = plan.get(_without_numbers(name), "")
+            style = plan.get(without_numbers(name), "")
             if not re.search("colwise|rowwise", style) or not _is_linear(layer):
                 continue
             parent, _, child = (prefix + name).rpartition(".")
@@ -119,20 +119,3 @@ def vocabulary_layers(model: Any) -> dict[str, nn.Module]:
             layers[name] = module
     are_plain = all(isinstance(layer, nn.Embedding | nn.Linear) for layer in layers.values())
     return layers if are_plain else {}
-
-
-def as_patterns(rules: Mapping[str, Rule], model: nn.Module) -> dict[str, Rule]:
-    """The same rules in a shorter table: one pattern for all layers, unless they differ."""
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    suits_all: dict[str, bool] = {}
-    table = {}
-    for name, rule in rules.items():
-        pattern = _without_numbers(name)
-        if pattern not in suits_all:
-            suits_all[pattern] = all(rules.get(match) == rule for match in fnmatch.filter(names, pattern))
-        table[pattern if suits_all[pattern] else name] = rule
-    return table
-
-
-def _without_numbers(name: str) -> str:
-    return ".".join("*" if part.isdigit() else part for part in name.split("."))

@@ -11,6 +11,7 @@ from ...layers.machinery.random_layers import use_random_stream
 from ...sharding.placement import is_split
 from ...sharding.randomness import RandomStream, agreed_seed
 from ..heads import LanguageModel, adapt_generate, adapt_head
+from .adapters import is_peft_model, without_peft
 from .plans import tp_plan_of
 
 
@@ -20,6 +21,9 @@ def adapt_methods(model: nn.Module, mesh: Mesh, *, had_a_policy: bool, gather_lo
     vars(model)["_sharded"] = True
     if mesh["tp", "pp"].size > 1 and hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = _refuse_to_save
+    if is_peft_model(model):  # it hands every call on to the model inside
+        adapt_methods(without_peft(model), mesh, had_a_policy=had_a_policy, gather_logits=gather_logits)
+        return
     if had_a_policy and axis.size > 1:
         _turn_off_fast_paths(model)
     if had_a_policy and axis.size > 1 and tp_plan_of(model):

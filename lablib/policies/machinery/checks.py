@@ -12,6 +12,7 @@ from ...layers.machinery.tracking import check_same_mesh, record_of
 from ...sharding.placement import is_dtensor, is_split, layout_of
 from ...transport.torch_internals import module_hooks
 from ..rules import Column, Dropout, Features, Row, Rule, Vocab, is_built_in
+from .adapters import without_peft
 from .arguments import expect
 from .plans import tp_plan_of
 from .uses import uses_of_blocks
@@ -61,7 +62,10 @@ def _parallel_layers(model: nn.Module) -> list[ParallelModule]:
 
 def check_split_logits(model: nn.Module, rules: Mapping[str, Rule], axis: Axis) -> None:
     """Raise unless the model's `lm_head` will be a column layer that can leave its output split."""
-    rule = rules.get("lm_head")
+    inner = without_peft(model)
+    head = getattr(inner, "lm_head", None)
+    rule = next((rule for name, rule in rules.items() if model.get_submodule(name) is head), None)
+    model = inner
     if not (isinstance(rule, Column) and hasattr(model, "config")):
         raise ValueError("gather_logits=False needs a model whose policy splits its lm_head")
     options = vars(rule) | {"gather_output": False}

@@ -9,6 +9,7 @@ from ...comm import Mesh
 from ...pipeline.stages import Stages
 from ..policy import for_class
 from ..rules import Rule
+from .adapters import is_peft_model
 from .chains import Sizes
 
 
@@ -52,6 +53,8 @@ def cut_for(model: nn.Module) -> Cut:
 
 
 def no_cut_error(model: nn.Module) -> ValueError:
+    if is_peft_model(model):
+        return ValueError('split_stages cannot cut a model of peft: use parallelize, with "dp" and "tp"')
     lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     example = lists[0] if lists else "blocks"
     return ValueError(
