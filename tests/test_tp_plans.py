@@ -4,9 +4,10 @@ import pytest
 import torch
 from helpers import twin
 from planned_models import padded_batch, tiny_model
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from lablib import Mesh, load_sharded, parallelize, policy_for, rank, rules, trace, verify
+from lablib import Mesh, export_pretrained, load_sharded, parallelize, policy_for, rank, rules, trace, verify
 
 TP = Mesh(tp=2)
 
@@ -51,6 +52,13 @@ def test_a_plan_becomes_a_table_that_keeps_heads_whole():
             "self_attn.q_proj",
             rules.Column(gather_output=True),
         ),  # a sink for each head
+        # This one keeps a token's largest features, so it needs all of them.
+        (
+            "Gemma3nForCausalLM",
+            {"activation_sparsity_pattern": [0.5] * 4},
+            "mlp.up_proj",
+            rules.Column(gather_output=True),
+        ),
         ("MixtralForCausalLM", {}, "mlp.experts", None),
     ],
 )
@@ -81,6 +89,19 @@ def test_it_matches_the_whole_model_and_its_preview_and_loads_in_shards(two, tmp
             assert torch.equal(*(each.generate(**batch, max_new_tokens=3) for each in (model, whole)))
 
     two.run(run)
+
+
+def test_experts_that_are_stored_one_by_one_are_loaded_and_exported(two, tmp_path):
+    whole = tiny_model("MixtralForCausalLM", num_local_experts=11, num_hidden_layers=1)
+    whole.save_pretrained(tmp_path / "in")
+    two.run(lambda: export_pretrained(tmp_path / "out", load_sharded(tmp_path / "in", TP)))
+    assert_close(type(whole).from_pretrained(tmp_path / "out").state_dict(), whole.state_dict())
+
+    stored = load_file(tmp_path / "in/model.safetensors")
+    del stored["model.layers.0.block_sparse_moe.experts.10.w1.weight"]
+    save_file(stored, tmp_path / "in/model.safetensors")
+    with pytest.raises(ValueError, match="pieces of model.layers.0.mlp.experts.gate_up_proj do not fit"):
+        load_sharded(tmp_path / "in", Mesh())
 
 
 @pytest.mark.parametrize(

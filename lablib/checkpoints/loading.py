@@ -22,6 +22,7 @@ from ..sharding.machinery.parameters import set_data
 from ..sharding.placement import layout_of
 from ..transport import world
 from ..transport.transformers_internals import from_config, kept_in_float32, no_init_weights, optional_keys
+from .conversions import ConvertedReader
 from .files import locked
 from .hub import TOKENIZER, Wanted, commit_of, local_folder, read_json, weight_files
 from .reader import Reader, open_weights
@@ -70,7 +71,7 @@ def load_sharded(
     with ExitStack() as files:
         with locked(folder, shared=True):  # an export may be replacing the files
             model = _without_weights(folder, model_class, dtype)
-            stored = open_weights(folder, keep_open=files, damaged=_DAMAGED)
+            stored = ConvertedReader(open_weights(folder, keep_open=files, damaged=_DAMAGED), model)
         origin = name_or_folder if commit else folder.resolve()
         model.name_or_path = str(origin)  # where export_pretrained finds the tokenizer
         model.config.name_or_path = model.name_or_path

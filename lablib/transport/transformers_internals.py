@@ -25,7 +25,8 @@ def check_transformers() -> None:
         (model, "_from_config _tied_weights_keys _keys_to_ignore_on_load_missing"),
         (model, "_keep_in_fp32_modules _keep_in_fp32_modules_strict"),
         (transformers.GenerationMixin, "_get_static_cache_init_shape"),
-        (sys.modules.get("transformers.initialization"), "no_init_weights"),  # `model` has imported it
+        (sys.modules.get("transformers.conversion_mapping"), "get_model_conversion_mapping"),
+        (sys.modules.get("transformers.initialization"), "no_init_weights"),  # `model` has imported both
     ]
     require(transformers, KNOWN_VERSIONS, features)
 
@@ -64,6 +65,16 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
     if dtype in (torch.float16, torch.bfloat16):
         patterns += model._keep_in_fp32_modules_strict or ()
     return patterns
+
+
+def weight_conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """What `from_pretrained` does to the stored tensors: its renamings, and its converters."""
+    check_transformers()
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    changes = get_model_conversion_mapping(model)
+    converters = [change for change in changes if hasattr(change, "operations")]
+    return [change for change in changes if not hasattr(change, "operations")], converters
 
 
 def leave_static_cache_unsized(model: Any) -> None:
