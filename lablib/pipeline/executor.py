@@ -37,7 +37,7 @@ class Executor:
             else:  # "B": it does the work of a "W" too, so the row has none
                 result = self.backward(action, received)
             spans.append(Span(action, start, time.time()))
-            self.messages.send(action, result)  # this does not wait for the receiver
+            self.messages.send(action, result)  # except on NCCL, this does not wait for the receiver
         self.messages.finish_sends()
         return spans
 

@@ -1,4 +1,4 @@
-"""A one-way stream of tensors between two ranks, whose sends do not wait."""
+"""A one-way stream of tensors between two ranks, whose sends wait only on NCCL."""
 
 import functools
 import itertools
@@ -44,7 +44,8 @@ class Channel:
 
     A message is one packet: a header that describes its tensors, then their bytes. The receiver expects a packet
     as large as the largest so far. A larger one goes twice: first cut to that size, for its header, and then whole.
-    Each direction has its own process group, because on NCCL two sends that cross in one group would deadlock.
+    Each direction has its own process group. NCCL promises progress to only one of a GPU's groups at a time, so
+    there `sends_wait`, and the ranks must send and receive on all their channels in one agreed order.
     On one host, small packets go through a ring in shared memory, until the receiver falls a whole ring behind.
     """
 
@@ -60,10 +61,10 @@ class Channel:
         self._used_the_ring = False  # for the latest packet
         self._listening: tuple[Tensor, Any] | None = None
         self._ring = shared.ring_of(self._src, self._dst) if device.type == "cpu" else None
-        self._on_nccl = device.type == "cuda" and world.has_nccl(self._group)
+        self.sends_wait = device.type == "cuda" and world.has_nccl(self._group)
         if device.type == "cuda":
             tap.install()
-        if self._on_nccl:
+        if self.sends_wait:
             nccl.connect(self._group)
 
     @eager
@@ -145,8 +146,9 @@ class Channel:
     def _start(self, packet: Tensor) -> Any:
         ring = self._ring_for(packet.numel())
         self._used_the_ring = ring is not None
-        if self._on_nccl:
-            return nccl.start([nccl.Message("send", packet, 1)], self._group)
+        if self.sends_wait:
+            nccl.start([nccl.Message("send", packet, 1)], self._group).wait()
+            return SimpleNamespace(wait=lambda: None)
         if ring is None:
             return dist.isend(packet, self._dst, self._group)
         full = ring.put(packet)
@@ -177,7 +179,7 @@ class Channel:
 
     def _listen(self) -> tuple[Tensor, Any]:
         packet = self._empty(self._size)
-        if self._on_nccl:
+        if self.sends_wait:
             return packet, nccl.start([nccl.Message("recv", packet, 0)], self._group)
         return packet, dist.irecv(packet, self._src, self._group)
 

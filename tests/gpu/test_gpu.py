@@ -21,6 +21,7 @@ from lablib import (
     Layout,
     Mesh,
     RankError,
+    Schedule,
     comm,
     device,
     patterns,
@@ -124,6 +125,12 @@ def test_matches_the_unsharded_result(cluster, check):
 def test_tensors_live_on_the_gpu_and_come_home_on_the_cpu(cluster):
     for where, tensor in cluster.run(lambda: (device().type, torch.ones(2, device=device()))):
         assert (where, tensor.device.type) == ("cuda", "cpu")
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "one_f_one_b", "interleaved"])
+def test_a_pipeline_needs_only_one_message_under_way_at_a_time(on_nccl, schedule):
+    n = on_nccl.size
+    on_nccl.run(checks.neox_pipeline, Mesh(pp=n), getattr(Schedule, schedule)(n, 4), num_hidden_layers=8)
 
 
 def plain_batch(length=2, src=None, group=None):

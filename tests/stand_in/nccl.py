@@ -60,6 +60,12 @@ class Stream:
                 self.kernels.get()()
 
 
+@functools.cache
+def only_stream():
+    """NCCL does not promise that a GPU's communicators run side by side, so here they never do."""
+    return Stream()
+
+
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
     class Options:
         pass
@@ -68,8 +74,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         super().__init__(store, rank, size, options._timeout)
         self._store = store
         self._met = set()
-        self._stream_of = functools.cache(lambda communicator: Stream())
-        self._unfinished = {}  # the future of each kernel, and its communicator
+        self._unfinished = {}  # the future of each kernel, and its messages
         self._aborted = False
         _backends.append(self)
         self.as_cpu_group = dist.ProcessGroup(
@@ -83,9 +88,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         if open_group.depth:
             open_group.collectives.append(launch)
             return None
-        for future, communicator in list(self._unfinished.items()):
-            while communicator == WHOLE_GROUP and not future.done():
-                time.sleep(0.001)
+        while any(backend._unfinished for backend in _backends):
+            time.sleep(0.001)
         native().stand_in_keep_busy(int(os.environ.get("STAND_IN_COLLECTIVE_MILLISECONDS", 0)))
         return launch()
 
@@ -116,6 +120,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         if os.environ.get("STAND_IN_ABORT_FAILS"):
             raise RuntimeError("NCCL error: unhandled cuda error")
         self._aborted = True
+        only_stream.cache_clear()  # its thread may never leave gloo
         for future in list(self._unfinished):
             self._finish(future)
 
@@ -162,7 +167,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         ends = [(self.rank(), m.peer) if m.op == "send" else (m.peer, self.rank()) for m in messages]
         self._meet({f"connection {communicator} {pair}": pair for pair in ends})
         future = torch.futures.Future()
-        self._unfinished[future] = communicator
+        self._unfinished[future] = messages
 
         def kernel():
             tag = int(communicator == WHOLE_GROUP)
@@ -171,7 +176,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
                 wait(work)
             self._finish(future)
 
-        self._stream_of(communicator).kernels.put(kernel)
+        only_stream().kernels.put(kernel)
         return torch._C._distributed_c10d._create_work_from_future(future)
 
     def _finish(self, future):

@@ -41,6 +41,12 @@ class MessagePlan:
             (self.placement[made.stage], self.placement[user.stage]) for made, user in self.consumer.items()
         }
         self.links = sorted((src, dst) for src, dst in links if src != dst and self.rank in (src, dst))
+        arrivals = [action for peer, row in enumerate(self.incoming) if peer != self.rank for action in row]
+        self.arrivals = sorted(arrivals, key=self.turn)
+
+    def turn(self, action: Action) -> tuple[float, float]:
+        """The place of an action's message in an order that all ranks share: when it is made, and by whom."""
+        return self.simulated[action].end, self.placement[action.stage]
 
     def destination(self, action: Action) -> int | None:
         consumer = self.consumer.get(action)
@@ -54,7 +60,7 @@ class MessagePlan:
 
 
 class Messages:
-    """Those of one step. A send never waits, so a valid schedule cannot deadlock."""
+    """Those of one step. A valid schedule cannot deadlock: a send does not wait, or else all messages take turns."""
 
     def __init__(self, plan: MessagePlan, device: torch.device) -> None:
         # Each travels back with its gradients, so all ranks learn it.
@@ -62,6 +68,8 @@ class Messages:
         self._plan = plan
         self._incoming = [deque(actions) for actions in plan.incoming]
         self._channels = {link: Channel(plan.axis, *link, device) for link in plan.links}
+        take_turns = any(channel.sends_wait for channel in self._channels.values())
+        self._awaiting_turn = deque(plan.arrivals if take_turns else [])
         self._arrived: dict[Action, Tensors] = {}
         self._in_flight: list[tuple[float, list[Any]]] = []  # when each is due, and its handles
 
@@ -74,6 +82,7 @@ class Messages:
         if peer == plan.rank:
             self._arrived[action] = [_as_if_sent(tensor) for tensor in result]
             return
+        self._receive_before(plan.turn(action))
         loss = self.losses.get(action.microbatch)
         handles = self._channels[plan.rank, peer].send(result, loss, plan.label(action))
         self._in_flight.append((plan.simulated[plan.consumer[action]].end, handles))
@@ -82,6 +91,7 @@ class Messages:
         """Wait for what `action` needs from another stage, if anything."""
         plan = self._plan
         self.finish_sends(plan.simulated[action].start)
+        self._receive_before((plan.simulated[action].start, math.inf))
         producer = plan.producer.get(action)
         if producer is None:
             return []
@@ -97,6 +107,13 @@ class Messages:
                 for handle in handles:
                     handle.wait()
         self._in_flight = [(due, handles) for due, handles in self._in_flight if due > now]
+
+    def _receive_before(self, turn: tuple[float, float]) -> None:
+        """Where sends wait, take each message in its turn, needed yet or not."""
+        plan = self._plan
+        while self._awaiting_turn and plan.turn(self._awaiting_turn[0]) < turn:
+            action = self._awaiting_turn.popleft()
+            self._receive_next(plan.placement[action.stage])
 
     def _receive_next(self, peer: int) -> None:
         incoming = self._incoming[peer]
