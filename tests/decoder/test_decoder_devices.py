@@ -6,6 +6,7 @@ import torch
 from lablib import Decoder, Mesh
 from lablib.decoder.machinery.devices import choose_device
 from lablib.kernels import Kernels, measure_roofline
+from lablib.transport import world
 
 CPU = torch.device("cpu")
 
@@ -14,6 +15,7 @@ CPU = torch.device("cpu")
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(world, "_if_it_works", lambda gpu, wanted: gpu)
     monkeypatch.delenv("LABLIB_DEVICE", raising=False)
 
 
