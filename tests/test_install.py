@@ -41,7 +41,7 @@ def copy(tmp_path, capsys):
 def original(tmp_path, monkeypatch):
     """A course that a test may change, as a new version of lablib would."""
     shutil.copytree(ROOT / "labs", tmp_path / "original/labs")
-    monkeypatch.setattr(course, "_ORIGINAL", tmp_path / "original")
+    monkeypatch.setattr(course, "ORIGINAL", tmp_path / "original")
     return tmp_path / "original/labs"
 
 

@@ -12,6 +12,8 @@ import pytest
 from notebooks import ROOT, Stopped, learner_at
 from packaging.requirements import Requirement
 
+from lablib.transport.sites import is_cell
+
 LABS = {int(path.name[:2]): path for path in ROOT.glob("labs/0*/")}
 # As Colab does before the first cell.
 HANDLER = """
@@ -130,3 +132,7 @@ def test_colab_has_all_that_the_documented_install_asks_for():
     there["torch"] = "2.11.0"
     for wanted in map(Requirement, project["dependencies"] + project["optional-dependencies"]["notebook"]):
         assert there[wanted.name] in wanted.specifier, wanted
+
+
+def test_colabs_cells_are_known_as_cells():
+    assert is_cell("/tmp/ipython-input-3-428.py") and not is_cell("/content/my-ipython-input-3.py")

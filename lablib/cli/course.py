@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..exercises.progress import RECORD, write_whole
+from ..runtime.labs import ORIGINAL
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the course inside the package, and a checkout beside it.
-_ORIGINAL = _PACKAGE / "course" if (_PACKAGE / "course").is_dir() else _PACKAGE.parent
 _PARTS = "labs", "docs", "examples"
 TOUR = "00_start_here.ipynb"
 _FROM_LABS = re.compile(rb"(\]\((?:\.\./)*)\.\./(?=docs/|examples/)")
@@ -27,10 +25,10 @@ def copy_course(folder: Path, solutions: bool | None) -> list[str]:
 
     `solutions=None` means as last time, and with solutions the first time.
     """
-    if not (_ORIGINAL / "labs" / TOUR).is_file():
-        raise FileNotFoundError(f"the course is missing from {_ORIGINAL}: install lablib again")
+    if not (ORIGINAL / "labs" / TOUR).is_file():
+        raise FileNotFoundError(f"the course is missing from {ORIGINAL}: install lablib again")
     real = folder.resolve()
-    if real == _ORIGINAL or any(real.is_relative_to(_ORIGINAL / part) for part in _PARTS):
+    if real == ORIGINAL or any(real.is_relative_to(ORIGINAL / part) for part in _PARTS):
         raise ValueError(f"{folder} is in the original of the course: name another folder for your copy")
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file: name a folder")
@@ -93,8 +91,8 @@ def last_saved(folder: Path) -> str | None:
 
 def _originals() -> Iterator[tuple[str, bytes]]:
     """Each file's name and content in a copy. The labs come to the top, so links to and from them change."""
-    for path in sorted(path for part in _PARTS for path in (_ORIGINAL / part).rglob("*")):
-        name = path.relative_to(_ORIGINAL)
+    for path in sorted(path for part in _PARTS for path in (ORIGINAL / part).rglob("*")):
+        name = path.relative_to(ORIGINAL)
         if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
             moved = _FROM_LABS if name.parts[0] == "labs" else _TO_LABS
             content = _TO_SOURCE.sub(rb"\1", moved.sub(rb"\1", path.read_bytes()))

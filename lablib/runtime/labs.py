@@ -12,7 +12,8 @@ from .cluster import open_clusters
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the course inside the package, and a checkout beside it.
-_INSTALLED = (_PACKAGE / "course" if (_PACKAGE / "course").is_dir() else _PACKAGE.parent) / "labs"
+ORIGINAL = _PACKAGE / "course" if (_PACKAGE / "course").is_dir() else _PACKAGE.parent
+_INSTALLED = ORIGINAL / "labs"
 _COURSES = ".", "..", "lablib-course", "labs"  # where a learner's labs may be, seen from a folder of theirs
 _chosen: list[str] = []  # what we have put on sys.path
 

@@ -18,10 +18,12 @@ _LIBRARIES = tuple(
     | {str(Path(__file__).parents[1]) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen"}
 )
 _looking = threading.RLock()  # or one thread could restore the threshold of 0 that another had set
+# What %%ranks, IPython, ipykernel and Colab call a cell.
+_CELL = re.compile(r"^<(ranks-cell|ipython-input)-|ipykernel_\d+[/\\]\d+\.py$|/ipython-input-[\d-]+\.py$")
 
 
 def is_cell(filename: str) -> bool:
-    return bool(re.search(r"^<(ranks-cell|ipython-input)-|ipykernel_\d+[/\\]\d+\.py$", filename))
+    return bool(_CELL.search(filename))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ class Lesson:
 
 
 def course_lessons() -> list[Lesson]:
-    labs = course._ORIGINAL / "labs"
+    labs = course.ORIGINAL / "labs"
     paths = [*labs.glob("*.ipynb"), *labs.glob("[!.]*/*.ipynb")]
     if not paths:
         raise FileNotFoundError(f"the course is missing from {labs.parent}: install lablib again")
