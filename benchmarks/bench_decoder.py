@@ -46,7 +46,7 @@ def speed(name):
                 "x",
                 at_least=target,
             )
-    nbytes = bench.bytes_per_token(decoder)
+    nbytes = decoder.bytes_per_token
     read = ratios([rate * nbytes for rate in rates[one]], rates["read", "the machine"])
     report("decode's share of the read rate", read, "x", at_least=0.75)
     flops = [rate * nbytes for rate in rates[eight]]  # two operations for each weight, which is two bytes

@@ -97,7 +97,7 @@ def measure(
     ids = torch.randint(files.config.vocabulary, (prompt + BATCH,), generator=generator).tolist()
     one = [ids[:1]]
     many = [[token] for token in ids[:BATCH]]
-    cases: dict[tuple[str, str], Case] = {("read", "the machine"): roofline.reading(bytes_per_token(decoder))}
+    cases: dict[tuple[str, str], Case] = {("read", "the machine"): roofline.reading(decoder.bytes_per_token)}
     cases["multiply", "the machine"] = roofline.multiplying()
     cases["decode", "top-k 50"] = partial(peers.ours(decoder, top_k=50, seed=0), one, new), new
     cases["decode", "2 beams"] = partial(peers.ours(decoder, num_beams=2), one, new), new
@@ -108,12 +108,6 @@ def measure(
     for name, engine in wide.items():
         cases["prefill", name] = partial(engine, [ids[:prompt]], 1), prompt
     return take_turns(cases, rounds)
-
-
-def bytes_per_token(decoder: Decoder) -> int:
-    """A step reads every weight but the embedding, of which it needs one row."""
-    embedding = decoder._model.weights.embedding
-    return decoder.nbytes - (0 if embedding is None else embedding.nbytes)
 
 
 def take_turns(cases: Mapping[Any, Case], rounds: int) -> dict[Any, list[float]]:
