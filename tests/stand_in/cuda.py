@@ -87,6 +87,19 @@ def resize_storage(storage, nbytes):
     return storage
 
 
+_plain_attention = torch.nn.functional.scaled_dot_product_attention
+
+
+def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **options):
+    """A GPU fuses causal attention, and so keeps no scores for the backward pass. torch's CPU build would not."""
+    on_the_device = type(query) is torch.Tensor and query.is_cuda and query.dtype == torch.float32
+    simple = is_causal and attn_mask is None and dropout_p == 0 and query.ndim == 4
+    if on_the_device and simple and query.shape == key.shape == value.shape and query.requires_grad:
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, is_causal=True, scale=scale)[0]
+    return _plain_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options)
+
+
 REPLACEMENTS = {
     "is_available": lambda: not os.environ.get("STAND_IN_OLD_DRIVER"),
     "device_count": lambda: GPUS,
@@ -116,6 +129,7 @@ def install():
         vars(module).update({name: new for name, new in REPLACEMENTS.items() if name in vars(module)})
     torch._C._cuda_getDevice = lambda: native().stand_in_current_device()
     torch._C._cuda_setDevice = exchange_device
+    torch.nn.functional.scaled_dot_product_attention = attention
     torch.storage._to = copy_storage
     torch.UntypedStorage.clone = lambda storage: copy_storage(storage, storage.device)
     torch.UntypedStorage.resize_ = resize_storage
