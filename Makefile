@@ -4,8 +4,10 @@ COURSE := .venv/.course
 READY := .venv/.installed
 NOTEBOOKS ?= labs
 NBVAL := $(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with labs/nbval.cfg --nbval-cell-timeout 600
+# These start kernels and interpreters of their own, so they can run beside the other tests.
+APART := tests/test_experiments.py tests/test_stand_in.py tests/test_stand_in_notebooks.py tests/test_gpu_doctor.py
 
-.PHONY: lab fetch test test-library test-notebooks test-browser test-full test-gpu lint bench refresh
+.PHONY: lab fetch test test-library test-apart test-notebooks test-browser test-full test-gpu lint bench refresh
 
 lab: $(COURSE)  ## open your own copy of the course, in lablib-course/: make lab LAB_ARGS=--no-browser
 	$(BIN)/lablib lab $(LAB_ARGS)
@@ -13,10 +15,13 @@ lab: $(COURSE)  ## open your own copy of the course, in lablib-course/: make lab
 fetch: $(COURSE)  ## download the course's models
 	$(BIN)/lablib fetch
 
-test: test-library test-notebooks  ## the library's tests, then every notebook under strict nbval
+test: test-library test-apart test-notebooks  ## the library's tests, then every notebook under strict nbval
 
 test-library: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest $(addprefix --ignore=,$(APART))
+
+test-apart: $(READY)
+	$(BIN)/pytest $(APART)
 
 test-notebooks: $(READY)
 	$(NBVAL) $(NOTEBOOKS)
