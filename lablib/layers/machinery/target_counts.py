@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class TargetCounts:
         if not isinstance(labels, Tensor):
             return
         num_items = given.get("num_items_in_batch")
-        if isinstance(num_items, Tensor | int | float):
+        if num_items is not None:
             if isinstance(labels, Labels):
                 _warn_if_it_counts_the_whole_batch(num_items, labels, model, output)
                 labels.batch.weighted = True
@@ -75,7 +76,7 @@ def _warn_of_unweighted_batches() -> None:
 
 
 def _warn_if_it_counts_the_whole_batch(
-    num_items: Tensor | float, labels: Labels, model: nn.Module, output: object
+    num_items: Any, labels: Labels, model: nn.Module, output: object
 ) -> None:
     def warn(it_does: list[float]) -> None:
         if any(it_does):
