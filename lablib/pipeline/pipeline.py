@@ -86,9 +86,8 @@ class Pipeline:
         plan = self._training_plan if torch.is_grad_enabled() else self._forward_plan
         messages = Messages(plan, self._device())
         executor = Executor(self.stages, self._last_stage, microbatches, messages, loss)
-        with (
-            postponed()
-        ):  # the layers' checks wait for the step's end, so that the host need not wait for a GPU
+        # The layers' checks wait for the step's end, so that the host need not wait for a GPU.
+        with postponed():
             self.spans = executor.run(plan.row)
         return executor
 

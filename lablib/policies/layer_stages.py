@@ -6,7 +6,7 @@ hidden state that the stage has received takes their place. After its last, it b
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..pipeline.stages import Stages
 from .machinery.absent import absent
 from .machinery.chains import Chain, check_what_stays, layer_ranges
-from .machinery.cuts import StagesOfOneModel, swap_module, tied_across_ranks
+from .machinery.cuts import StagesOfOneModel, swap_module, tied_across_ranks, weights_of
 from .machinery.families import CutOptions
 from .machinery.layer_calls import LayerCalls, rehearse, standing_in
 from .machinery.stand_ins import ShapesOnly, StandIn
@@ -35,7 +35,7 @@ def cut_chain(model: nn.Module, chain: Chain, options: CutOptions) -> Stages:
     me = options.mesh["pp"].index
     names = [chain.modules_of(stage, ranges) for stage in range(len(ranges))]
     everywhere = chain.other_weights(model)  # every stage keeps these, and their gradients are summed
-    weights = [everywhere + _weights_of(model, of_a_stage) for of_a_stage in names]
+    weights = [everywhere + weights_of(model, of_a_stage) for of_a_stage in names]
     tied = tied_across_ranks(model, weights, placement, me)
 
     for stage, rank in enumerate(placement):
@@ -118,7 +118,3 @@ class _ChainStages(StagesOfOneModel):
         is_last = stage == len(self._ranges) - 1
         with standing_in(self.model, elsewhere):  # an interleaved schedule leaves this rank some of them
             return run_stage(self.model, self._chain, self._ranges[stage], received, is_last, call)
-
-
-def _weights_of(model: nn.Module, names: Sequence[str]) -> list[nn.Parameter]:
-    return [weight for name in names for weight in model.get_submodule(name).parameters()]

@@ -24,6 +24,7 @@ from .machinery.cuts import (
     swap_module,
     swapped,
     tied_across_ranks,
+    weights_of,
 )
 from .machinery.families import CutOptions, cut_for, register_stages
 from .machinery.stand_ins import NOT_IN_A_STAGE
@@ -85,7 +86,7 @@ def cut_between_layers(model: nn.Module, anatomy: Anatomy, options: CutOptions) 
 
     split_over_tp(model, mesh, options.policy, options.gather_logits)
     me = mesh["pp"].index
-    weights = [_weights_of(model, names) for names in stages]
+    weights = [weights_of(model, names) for names in stages]
     tied = tied_across_ranks(model, weights, placement, me)
 
     elsewhere = Elsewhere()
@@ -172,13 +173,6 @@ def _run_by_every_stage(anatomy: Anatomy) -> list[str]:
     """The names of the model itself, which is "", and of any inner model that holds its layers."""
     inner_models = [name.partition(".")[0] for name in anatomy.after if "." in name]
     return ["", *inner_models]
-
-
-def _weights_of(model: nn.Module, names: Sequence[str]) -> list[nn.Parameter]:
-    weights: list[nn.Parameter] = []
-    for name in names:
-        weights += model.get_submodule(name).parameters()
-    return weights
 
 
 def _cut_sequential(model: nn.Sequential, options: CutOptions) -> Stages:

@@ -132,3 +132,7 @@ def tied_across_ranks(
         if me in ranks and len(ranks) > 1:
             tied[name] = weight
     return tied
+
+
+def weights_of(model: nn.Module, names: Sequence[str]) -> list[nn.Parameter]:
+    return [weight for name in names for weight in model.get_submodule(name).parameters()]
