@@ -6,7 +6,9 @@ alpha is the latency of one ring hop in the tuning model of NCCL 2.28 (`hwLatenc
 Simple). It has one figure for all networks, which flatters Ethernet without RDMA.
 """
 
-from typing import NamedTuple
+import math
+from numbers import Real
+from typing import Any, NamedTuple
 
 
 class Link(NamedTuple):
@@ -21,3 +23,19 @@ LINKS = {
     "infiniband": Link(14e-6, 8 / 400e9, "InfiniBand NDR: 400 Gb/s"),
     "ethernet": Link(14e-6, 8 / 100e9, "100 Gb/s Ethernet, at its line rate"),
 }
+
+
+def alpha_and_beta(link: Any) -> tuple[float, float]:
+    """Of a name in `LINKS`, a `Link` or a pair. Anything else is a ValueError."""
+    named = LINKS.get(link) if isinstance(link, str) else link
+    pair = named[:2] if isinstance(named, Link) else named
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_duration, pair))):
+        raise ValueError(
+            f"a link is one of {', '.join(map(repr, LINKS))}, or (alpha, beta) in seconds for a message and "
+            f"seconds for a byte, such as (1e-3, 1e-8); got {link!r}"
+        )
+    return float(pair[0]), float(pair[1])
+
+
+def _is_duration(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
-from ..comm.links import LINKS, Link
+from ..comm.links import alpha_and_beta
 from ..transport import shared, world
 from . import host, worker
 from .announcement import limited_to, on_cpu, on_gpus
@@ -55,7 +55,7 @@ class Cluster:
         link: str | tuple[float, float] | None = None,
     ) -> None:
         _check(size, timeout, threads)
-        limits = _bytes_of(memory), _alpha_and_beta(link)
+        limits = _bytes_of(memory), _slow_link(link)
         self._is_limited = any(limits)
         gpus = world.choose_gpus(size, device)
         self._origin = None if self._is_temporary else running_cell()
@@ -212,22 +212,16 @@ def _bytes_of(memory: Any) -> int | None:
     return int(memory)
 
 
-def _alpha_and_beta(link: Any) -> tuple[float, float] | None:
+def _slow_link(link: Any) -> tuple[float, float] | None:
     if link is None:
         return None
-    named = LINKS.get(link) if isinstance(link, str) else link
-    pair = named[:2] if isinstance(named, Link) else named
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_amount, pair))):
+    alpha, beta = alpha_and_beta(link)
+    if beta > _MAX_BETA:
         raise ValueError(
-            f"link is one of {', '.join(map(repr, LINKS))}, or (alpha, beta) in seconds for a message and "
-            f"seconds for a byte, such as (1e-3, 1e-8); got {link!r}"
-        )
-    if pair[1] > _MAX_BETA:
-        raise ValueError(
-            f"a link's beta is in seconds for a byte, and {pair[1]:g} is more than {_MAX_BETA:g}. "
+            f"a link's beta is in seconds for a byte, and {beta:g} is more than {_MAX_BETA:g}. "
             "For a rate in bytes a second, pass 1 / rate"
         )
-    return float(pair[0]), float(pair[1])
+    return alpha, beta
 
 
 def _check(size: int, timeout: float, threads: int | None) -> None:
