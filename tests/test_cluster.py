@@ -2,13 +2,16 @@
 
 import gc
 import os
+import platform
 import random
 import re
+import resource
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,6 +21,7 @@ import torch.distributed as dist
 from helpers import eventually, running
 
 from lablib import Cluster, RankError, device, rank, world_size
+from lablib.runtime import host
 from lablib.runtime.announcement import on_cpu, on_gpus
 from lablib.transport import world
 
@@ -108,6 +112,37 @@ def test_a_fresh_cluster_beside_others(four):
 
 
 @pytest.mark.full
+def resident(pid=None):
+    return psutil.Process(pid).memory_info().rss
+
+
+def churn():
+    """On a rank: the page faults of a large tensor once a larger one has been freed, and the bytes still resident."""
+    torch.ones(20 << 20)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    torch.ones(16 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, resident()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_a_rank_keeps_freed_memory_until_it_is_idle_or_memory_is_scarce(clusters):
+    def with_free_memory(nbytes, work):
+        with mock.patch.object(host, "free_memory", lambda: nbytes):
+            return work()
+
+    def shrinks_while_busy():
+        _, kept = with_free_memory(2**50, churn)
+        return with_free_memory(0, lambda: eventually(lambda: resident() < kept - (60 << 20)))
+
+    cluster = clusters(1)
+    if cluster.device != "cpu":
+        pytest.skip("a GPU has an allocator of its own")
+    ((faults, kept),) = cluster.run(with_free_memory, 2**50, churn)
+    assert faults < 1000  # of 16,384 pages
+    assert eventually(lambda: resident(cluster.pids[0]) < kept - (60 << 20))
+    assert cluster.run(shrinks_while_busy) == [True]
+
+
 def test_preloading():
     with Cluster(1, device="cpu", preload=["wave"]) as cluster:
         assert cluster.run(lambda: "wave" in sys.modules) == [True]

@@ -26,6 +26,7 @@ from ..transport.observers import unseen
 from ..transport.slow_link import SlowLink
 from ..transport.torch_internals import end_open_batches
 from . import link, wire
+from .heap import IDLE, Heap
 from .memory_limit import MemoryLimit
 from .network import Network
 from .tracebacks import format_error, is_deliberate, missing_variable
@@ -86,6 +87,7 @@ class Worker:
         if settings.link:
             tap.link = SlowLink(*settings.link, still_alive=lambda: tap.watcher.still_alive())
         self.device = world.place(rank, settings.gpus)
+        self._heap = Heap(settings.size, on_cpu=self.device.type == "cpu")
         backend = world.backend_for(settings.size, settings.gpus)
         self.network = Network(rank, settings.size, backend, settings.timeout)
 
@@ -102,7 +104,7 @@ class Worker:
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
-        while order := self._jobs.get():
+        while order := self._next_job():
             reply = Reply()
             result = b""
             try:
@@ -122,6 +124,12 @@ class Worker:
         vars(sys.modules["__main__"]).clear()  # closes, and so flushes, the user's files
         gc.collect()
         self._exit()
+
+    def _next_job(self) -> tuple[Job, bytes | link.TooLarge] | None:
+        with suppress(queue.Empty):
+            return self._jobs.get(timeout=IDLE)
+        self._heap.give_back()
+        return self._jobs.get()
 
     def _run(self, job: Job, payload: bytes | link.TooLarge) -> bytes:
         self._running = True
@@ -184,6 +192,7 @@ class Worker:
                     self._take(*link.receive(self._link))
                 elif self.network.guard:
                     self.send("status", self.network.guard.status())
+                    self._heap.give_back_if_scarce()
         finally:
             # The owner is gone, or we can no longer hear it. An idle rank tidies up; a slow one is ended.
             self._jobs.put(None)
