@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 from contextlib import nullcontext
 
@@ -34,7 +35,8 @@ from lablib import (
     trace,
     verify,
 )
-from lablib.sharding.shares import gradient_layout
+from lablib.layers.machinery.share_tables import ShareTable, join
+from lablib.sharding.shares import Cut, gradient_layout
 
 DP = Mesh(dp=2)
 STAGES = [0, 1, 2, 3]
@@ -534,3 +536,38 @@ def test_what_cannot_be_right_is_refused(two):
         comm.barrier(DP["dp"])
 
     two.run(check)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_table_of_shares_has_each_rank_s_end_to_end(seed):
+    draw = random.Random(seed)
+    ranks = draw.randint(1, 6)
+    tensors, cuts = [], []
+    for _ in range(draw.randint(1, 4)):
+        shape = [draw.randint(1, 3) for _ in range(draw.randint(1, 3))]
+        cut = Cut(draw.randrange(len(shape)), [draw.choice([0, 2, 2, 2, 3]) for _ in range(ranks)])
+        shape[cut.dim] = sum(cut.sizes)
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        tensors.append(x.transpose(0, -1).contiguous().transpose(0, -1) if draw.random() < 0.3 else x)
+        cuts.append(cut)
+    rows = list(zip(*(x.split(cut.sizes, cut.dim) for x, cut in zip(tensors, cuts))))
+
+    table = ShareTable(tensors, cuts)
+    flat = table.pack(tensors)
+    assert torch.equal(flat, torch.cat([share.flatten() for row in rows for share in row]))
+    assert table.sizes == [sum(share.numel() for share in row) for row in rows]
+    assert table.shapes == [[share.shape for share in row] for row in rows]
+    for x, cut, stacks in zip(tensors, cuts, ShareTable(rows[0], cuts).unpack(flat), strict=True):
+        assert torch.equal(join(stacks, cut.dim), x)
+        assert torch.equal(join(stacks, cut.dim, out=torch.empty_like(x)), x)
+
+
+@pytest.mark.parametrize(("dtype", "copies"), [(torch.float32, 0), (torch.bfloat16, 1)])
+def test_an_update_copies_a_weight_only_to_round_it(dtype, copies):
+    weight = torch.nn.Parameter(torch.ones(4, 4, dtype=dtype))
+    weight.grad = torch.ones_like(weight)
+    optimizer = ShardedOptimizer([weight], torch.optim.SGD, lr=0.25)
+    with trace(ops=True) as t:
+        optimizer.step()
+    assert [getattr(op, "name", "") for op in t.ops].count("copy_") == copies
+    assert (weight == 0.75).all()

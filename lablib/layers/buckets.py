@@ -11,7 +11,9 @@ from torch import Tensor
 from .. import comm
 from ..comm import Axis
 from ..comm.machinery.in_place import start_all_reduce_in_place
+from ..sharding.shares import Cut
 from ..transport.tensors import flattened, only_views
+from .machinery.share_tables import ShareTable
 
 Wait = Callable[[], list[Tensor]]
 _TRAVELS_ALONE = 8 * 2**20  # bytes. To copy so large a tensor into a bucket costs more than another α
@@ -29,29 +31,20 @@ def all_reduce_bucket(tensors: Sequence[Tensor], axis: Axis, op: str) -> Wait:
     return lambda: unpack(pending.wait(), shapes)
 
 
-def reduce_scatter_bucket(cut: Sequence[Sequence[Tensor]], axis: Axis) -> Wait:
-    """`cut[i][r]` is rank r's share of tensor i. Gives the mean of this rank's share of each."""
-    by_rank = list(zip(*cut))
-    shapes = [share.shape for share in by_rank[axis.index]]
-    sizes = [sum(share.numel() for share in shares) for shares in by_rank]
-    flat = pack([share for shares in by_rank for share in shares])
-    pending = comm.reduce_scatter(flat, axis, sizes=sizes, op="mean", async_op=True)
-    return lambda: unpack(pending.wait(), shapes)
+def reduce_scatter_bucket(tensors: Sequence[Tensor], cuts: Sequence[Cut], axis: Axis) -> Wait:
+    """Gives the mean of this rank's share of each tensor."""
+    table = ShareTable(tensors, cuts)  # a row for each rank, with its share of each tensor
+    pending = comm.reduce_scatter(table.pack(tensors), axis, sizes=table.sizes, op="mean", async_op=True)
+    return lambda: unpack(pending.wait(), table.shapes[axis.index])
 
 
 def all_gather_bucket(
-    own: Sequence[Tensor], shapes: Sequence[Sequence[torch.Size]], axis: Axis
+    own: Sequence[Tensor], cuts: Sequence[Cut], axis: Axis
 ) -> Callable[[], list[list[Tensor]]]:
-    """`shapes[i][r]` is that of rank r's share of tensor i. Gives all the shares, in that same order."""
-    by_rank = list(zip(*shapes))
-    sizes = [sum(shape.numel() for shape in of_a_rank) for of_a_rank in by_rank]
-    pending = comm.all_gather(pack(own), axis, sizes=sizes, async_op=True)
-
-    def wait() -> list[list[Tensor]]:
-        received = map(unpack, pending.wait().split(sizes), by_rank)
-        return [list(shares) for shares in zip(*received)]
-
-    return wait
+    """`own` is this rank's share of each tensor. Gives, for each, all ranks' shares, which `join` makes whole."""
+    table = ShareTable(own, cuts)
+    pending = comm.all_gather(pack(own), axis, sizes=table.sizes, async_op=True)
+    return lambda: table.unpack(pending.wait())
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:

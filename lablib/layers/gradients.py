@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..comm import Axis
-from ..sharding.shares import set_gradient, shares_of
+from ..sharding.shares import set_gradient, shares_of_whole
 from .buckets import all_reduce_bucket, reduce_scatter_bucket
 from .machinery.bucketing import Bucket, add_to_last, fill_buckets
+from .machinery.share_tables import each_has
 from .machinery.unused import drop_unused, gradient_or_zeros, use_flags, whole_gradient_or_zeros
 
 Finish = Callable[[], None]  # waits for a bucket, and puts its gradients in place
@@ -75,14 +76,12 @@ def start_all_reduce(weights: Sequence[Tensor], axis: Axis, op: str) -> Finish:
 
 def start_reduce_scatter(weights: Sequence[Tensor], axis: Axis) -> Finish:
     used = [weight.grad is not None for weight in weights]
-    cut = []
+    grads = [whole_gradient_or_zeros(weight) for weight in weights]
+    cuts = [shares_of_whole(weight).cut for weight in weights]
     for weight in weights:
-        shares = shares_of(weight)
-        assert shares is not None
-        cut.append(shares.of(whole_gradient_or_zeros(weight)))
         weight.grad = None  # this is what saves the memory
-    flags_for_all = [use_flags(used, weights[0])] * axis.size
-    wait = reduce_scatter_bucket([*cut, flags_for_all], axis)
+    flags_for_all = use_flags(used, weights[0]).repeat(axis.size)
+    wait = reduce_scatter_bucket([*grads, flags_for_all], [*cuts, each_has(len(used), axis)], axis)
 
     def finish() -> None:
         *results, flags = wait()

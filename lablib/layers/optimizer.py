@@ -9,9 +9,10 @@ from torch.optim.optimizer import ParamsT
 
 from ..comm.mesh import REPLICAS
 from ..sharding.machinery.optimizers import FLOAT32_COPY, OptimizerOfShares, precise
-from ..sharding.shares import shares_of
+from ..sharding.shares import shares_of, shares_of_whole
 from .buckets import all_gather_bucket
 from .machinery.bucketing import fill_buckets
+from .machinery.share_tables import join
 from .record import mesh_of
 
 
@@ -34,21 +35,22 @@ class ShardedOptimizer(OptimizerOfShares):
         weights = [
             weight for group in self.param_groups for weight in group["params"] if weight.grad is not None
         ]
-        shares = {weight: self._share_to_update(weight) for weight in weights}
+        own = {weight: _own_share(weight) for weight in weights}
+        shares = {weight: self._share_to_update(weight, own[weight]) for weight in weights}
 
         # The inner optimiser takes the shares for whole parameters, and so keeps moments only of their size.
         self._step_inner(shares)
 
         for weight, share in shares.items():
-            _own_share(weight).copy_(share)  # this rounds a float32 copy
+            if share is not own[weight]:
+                own[weight].copy_(share)  # this rounds a float32 copy
             if share.dtype != weight.dtype:
                 self.state[weight][FLOAT32_COPY] = share.detach()
         gather_updates([weight for weight in weights if shares_of(weight)])
 
-    def _share_to_update(self, weight: Tensor) -> Tensor:
-        """With its gradient. It is a view of the weight, unless it needs more bits."""
+    def _share_to_update(self, weight: Tensor, own: Tensor) -> Tensor:
+        """With its gradient. It is `own` itself, a view of the weight, unless it needs more bits or has gaps."""
         assert weight.grad is not None
-        own = _own_share(weight)
         share = own.to(precise(own.dtype)).contiguous()
         kept = self.state[weight].pop(FLOAT32_COPY, None)
         if kept is not None:  # it holds wherever nobody else has changed the weight since
@@ -68,9 +70,8 @@ def gather_updates(weights: Sequence[Tensor]) -> None:
     if not weights:
         return
     for bucket in fill_buckets(weights, mesh_of(weights)[REPLICAS]):
-        cut = [shares_of(weight).of(weight.detach()) for weight in bucket.weights]  # type: ignore[union-attr]
-        own = [views[bucket.axis.index] for views in cut]
-        shapes = [[view.shape for view in views] for views in cut]
-        wait = all_gather_bucket(own, shapes, bucket.axis)
-        for weight, received in zip(bucket.weights, wait()):
-            torch.cat(received, shares_of(weight).dim, out=weight.detach())  # type: ignore[union-attr]
+        own = [_own_share(weight) for weight in bucket.weights]
+        cuts = [shares_of_whole(weight).cut for weight in bucket.weights]
+        wait = all_gather_bucket(own, cuts, bucket.axis)
+        for weight, cut, received in zip(bucket.weights, cuts, wait()):
+            join(received, cut.dim, out=weight.detach())

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from ..comm import Axis
 from ..comm.mesh import Subset
-from ..transport.tensors import resized
 from .layout import Layout
 from .placement import Placement, layout_of, placement_of
 from .spec import ShardingSpec
+
+
+class Cut(NamedTuple):
+    dim: int
+    sizes: list[int]  # of each rank's share, along `dim`
 
 
 class Shares(NamedTuple):
@@ -22,17 +26,14 @@ class Shares(NamedTuple):
     sizes: list[int]  # of each rank's share, along `dim`
     layout: Layout  # of the shares, in the whole weight
 
-    def of(self, block: Tensor) -> tuple[Tensor, ...]:
-        """Each rank's share, as a view of `block`."""
-        return block.split(self.sizes, self.dim)
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.dim, self.sizes)
 
     def own(self, block: Tensor) -> Tensor:
-        return self.of(block)[self.axis.index]
-
-    def shapes(self, like: Tensor) -> list[torch.Size]:
-        """That of each rank's share. `like` is the block, or any share of it."""
-        by_size = {size: resized(like.shape, self.dim, size) for size in set(self.sizes)}
-        return [by_size[size] for size in self.sizes]
+        """This rank's share, as a view of `block`."""
+        start = sum(self.sizes[: self.axis.index])
+        return block.narrow(self.dim, start, self.sizes[self.axis.index])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,6 +60,13 @@ def shares_of(weight: Tensor) -> Shares | None:
     if placement is None or placement.replicas is None or placement.zero not in (1, 2):
         return None
     return share_out(placement.layout, placement.replicas)
+
+
+def shares_of_whole(weight: Tensor) -> Shares:
+    """`shares_of`, for a weight that is known to have some."""
+    shares = shares_of(weight)
+    assert shares is not None
+    return shares
 
 
 def shares_of_gathered(share: Tensor) -> Shares:

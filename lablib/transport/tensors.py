@@ -37,8 +37,8 @@ def concatenate(blocks: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def only_views() -> AbstractContextManager[object]:
-    """For code that makes views and nothing else. A bucket has some for every rank, and a dispatch mode, such as a
-    trace's or a dry run's, would spend longer on them than on the whole model."""
+    """For code that makes views and nothing else. A bucket has many, and a dispatch mode, such as a trace's or a dry
+    run's, would spend as long on each as on a kernel."""
     return nullcontext() if torch.compiler.is_compiling() else past_dispatch_modes()
 
 

@@ -10,7 +10,9 @@ from ...comm import Axis
 from ...sharding.machinery.readings import postponed, read, when_read
 from ...sharding.shares import Shares, shares_of_gathered
 from ...transport.observers import counted_as
+from ...transport.tensors import resized
 from ..buckets import all_gather_bucket, reduce_scatter_bucket
+from .share_tables import each_has, join
 from .unused import use_flags
 
 Gradients = list[Tensor | None]
@@ -33,10 +35,10 @@ class UnitMessages:
             return
         for (axis, _), members in self._buckets.items():
             own = [self._weights[i] for i in members]
-            shapes = [self._shares[i].shapes(self._weights[i]) for i in members]
+            cuts = [self._shares[i].cut for i in members]
             _check_shapes(own, [self._shares[i] for i in members])
-            tag = own[0].new_full((), self._tag)
-            wait = all_gather_bucket([*own, tag], [*shapes, [tag.shape] * axis.size], axis)
+            tag = own[0].new_full((1,), self._tag)
+            wait = all_gather_bucket([*own, tag], [*cuts, each_has(1, axis)], axis)
             self._gathers.append((members, wait))
 
     def wait_for_gather(self) -> list[Tensor]:
@@ -44,9 +46,10 @@ class UnitMessages:
         while self._gathers:
             members, wait = self._gathers.pop()
             *received, tags = wait()
-            self._check_tags(torch.stack(tags))
+            self._check_tags(join(tags, 0))
             for i, shares in zip(members, received):
-                wholes[i] = counted_as("weights", torch.cat(shares, self._shares[i].dim))
+                whole = join(shares, self._shares[i].dim).data  # its count of writes starts anew
+                wholes[i] = counted_as("weights", whole)
         return [wholes[i] for i in range(len(self._weights))]
 
     def cancel_gather(self) -> None:
@@ -66,9 +69,11 @@ class UnitMessages:
             trained = [i for i in members if self._weights[i].requires_grad]
             if trained:
                 used = [grads[i] is not None for i in trained]
-                cut = [self._cut(i, grads[i]) for i in trained]
-                flags = [use_flags(used, self._weights[trained[0]])] * axis.size
-                started.append((trained, all(used), reduce_scatter_bucket([*cut, flags], axis)))
+                wholes = [self._whole_gradient(i, grads[i]) for i in trained]
+                cuts = [self._shares[i].cut for i in trained]
+                flags = use_flags(used, self._weights[trained[0]]).repeat(axis.size)
+                wait = reduce_scatter_bucket([*wholes, flags], [*cuts, each_has(len(used), axis)], axis)
+                started.append((trained, all(used), wait))
 
         def wait_for_all() -> Gradients:
             results: Gradients = [None] * len(self._weights)
@@ -81,11 +86,12 @@ class UnitMessages:
 
         return wait_for_all
 
-    def _cut(self, i: int, grad: Tensor | None) -> Sequence[Tensor]:
+    def _whole_gradient(self, i: int, grad: Tensor | None) -> Tensor:
+        if grad is not None:
+            return grad.to_dense()
         weight = self._weights[i]
-        if grad is None:
-            return [weight.new_zeros(shape) for shape in self._shares[i].shapes(weight)]
-        return self._shares[i].of(grad.to_dense())
+        dim, sizes = self._shares[i].cut
+        return weight.new_zeros(()).expand(resized(weight.shape, dim, sum(sizes)))
 
     def _check_tags(self, tags: Tensor) -> None:
         with postponed() if torch.is_grad_enabled() else nullcontext():  # the backward pass will read it
