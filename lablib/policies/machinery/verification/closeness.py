@@ -42,23 +42,28 @@ class Pair(NamedTuple):
         """Are two blocks close, on the scale of the whole tensor? Both the typical and the worst error count."""
         if got.shape != want.shape:
             return False
-        if want.numel() == 0:
+        got = got.to(want.device)
+        if want.numel() == 0 or (got.dtype == want.dtype and torch.equal(got, want)):  # as most weights are
             return True
         if not (self.whole.is_floating_point() or self.whole.is_complex()):
             tolerance = 0
-        got = as_real(got).to(want.device)
+        got = as_real(got)
         want = as_real(want)
 
-        error = (got - want).masked_fill(got == want, 0)  # two equal infinities are no error
-        matching_masks = (want.abs() > self.ceiling) & (error.abs() <= tolerance * want.abs())
-        error = error.masked_fill(matching_masks, 0)
+        # These tensors are as large as the model's, so we work in place.
+        error = (got - want).abs_()
+        if error.max().isnan():
+            error.masked_fill_(got == want, 0)  # two equal infinities are no error
         sizes = as_real(self.whole).abs()
-        sizes = sizes.masked_fill(sizes > self.ceiling, 0).nan_to_num(0, 0, 0)
+        if self.ceiling < math.inf:
+            matching_masks = (want.abs() > self.ceiling) & (error <= tolerance * want.abs())
+            error.masked_fill_(matching_masks, 0)
+            sizes.masked_fill_(sizes > self.ceiling, 0)
+        sizes.nan_to_num_(0, 0, 0)
 
-        allowed_typically = tolerance * max(_typical_size(sizes), self.floor)
+        allowed_typically = tolerance * max(_root_mean_square(sizes), self.floor)
         allowed_at_worst = 4 * tolerance * max(sizes.max().item(), self.floor)
-        typical_error = error.square().mean().sqrt()
-        return bool(typical_error <= allowed_typically and error.abs().max() <= allowed_at_worst)
+        return _root_mean_square(error) <= allowed_typically and error.max().item() <= allowed_at_worst
 
 
 def tolerance_for(tensors: Iterable[Tensor]) -> float:
@@ -103,4 +108,10 @@ def _typical_size(tensor: Tensor) -> float:
     """The root mean square, with NaN and infinity counted as zero."""
     if tensor.numel() == 0:
         return 0.0
-    return as_real(tensor).nan_to_num(0, 0, 0).square().mean().sqrt().item()
+    tensor = as_real(tensor)
+    size = _root_mean_square(tensor)
+    return size if math.isfinite(size) else _root_mean_square(tensor.nan_to_num(0, 0, 0))
+
+
+def _root_mean_square(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor).item() / math.sqrt(tensor.numel())
