@@ -12,7 +12,19 @@ from pictures import watch
 from test_widget_extremes import buckets, decoder, ring
 from transformers import GPTNeoXConfig, T5Config
 
-from lablib import Mesh, Schedule, collective_time, comm, plan_training, rank, replay, solve, trace, widgets
+from lablib import (
+    Hardware,
+    Mesh,
+    Schedule,
+    collective_time,
+    comm,
+    plan_training,
+    rank,
+    replay,
+    solve,
+    trace,
+    widgets,
+)
 from lablib.comm import Event, Trace
 from lablib.widgets import prompts
 from lablib.widgets.coverage import Coverage
@@ -284,3 +296,10 @@ def test_a_replay_follows_the_chosen_hardware_and_answers_pointing():
     assert "does not fit" in repr(explorer)
     assert any("mm, backward" in spot.words and "layers.3" in spot.words for spot in explorer.picture.spots)
     assert "&lt;b&gt;y" in explorer._sheet.value and "<b>" not in explorer._sheet.value
+
+
+def test_a_launch_that_is_wide_enough_answers_pointing():
+    slow_host = Hardware(memory=1e12, flops=1e18, bandwidth=1e18, launch=1)
+    words = [spot.words for spot in widgets.draw(replay(recorded_stages(2, 1, 1), slow_host)).spots]
+    assert any(each.startswith("1 s: the host launches mm") for each in words)
+    assert "1 s: the host launches a call" in words

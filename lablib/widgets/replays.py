@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from ..comm import Event, Trace
-from ..comm.ops import Operation, Synchronize
+from ..comm.ops import Message, Operation, Synchronize
 from ..planner.hardware import HARDWARE, Hardware, find_hardware
 from ..planner.machinery.matching import check_traces, describe_call
 from ..planner.machinery.tables import name_of
@@ -45,7 +45,7 @@ _CAUSES = {
     "memory": "#8DB4D8",
     "launches": tint(_LAUNCHING, 0.55),
     "messages": tint(_LINKS["inside"], 0.6),
-    "waiting": "#E9ECEF",
+    "waiting": "#DADFE4",
 }
 _PHASES = {"forward": "#7CC7A8", "backward": "#1B6B52", "update": "#A276C9"}
 _KINDS = {
@@ -172,6 +172,7 @@ class _Sheet:
         self.stack(
             device_top, thick, ((part, _CAUSES[cause]) for cause, part in coverage.causes(edges).items())
         )
+        self._details(coverage.host, timeline.host, top, thin, _about_launch)
         self._details(coverage.synchronizations, timeline.synchronizations, top, thin, _about_read)
         self._details(coverage.device, timeline.device, device_top, thick, _about_kernel, coverage)
         self._details(coverage.stalls, timeline.stalls, device_top, thick, _about_stall)
@@ -280,6 +281,12 @@ def _about_call(event: Event) -> str:
 
 def _about_stall(event: Event) -> str:
     return f"the device waits for {_about_call(event)}"
+
+
+def _about_launch(op: Operation | Message) -> str:
+    if isinstance(op, Message):
+        return "the host launches a call"
+    return f"the host launches {op.name}\n{op.site}".strip()
 
 
 def _about_read(op: Synchronize) -> str:
