@@ -105,10 +105,32 @@ def test_messages_start_before_the_backward_pass_ends(two, zero):
         seen = {}
         with trace() as messages:
             model[0].register_forward_hook(lambda *_: seen.update(forward=messages.counts))
-            x.register_hook(lambda _: seen.update(backward=messages.counts))
+            x.register_hook(lambda _: seen.update(backward=messages.counts, nbytes=messages.nbytes))
             model(x).sum().backward()
-        assert seen["backward"]["reduce_scatter" if zero else "all_reduce"] >= 4
+        assert seen["backward"]["reduce_scatter" if zero else "all_reduce"] >= 2
+        assert seen["nbytes"] >= 4 * wide()[0][0].weight.nbytes / (2 if zero == 3 else 1), (
+            "four of the six layers"
+        )
         assert seen["forward"] == ({"all_gather": 2} if zero == 3 else {}), "the next layer's is on its way"
+
+    two.run(check)
+
+
+def test_a_norm_that_is_defined_last_and_used_first_holds_up_no_bucket(two):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = wide()
+            self.norm = nn.LayerNorm(256, dtype=self.body[0][0].weight.dtype)
+
+    def check():
+        model = parallelize(Layer(), DP)
+        normed = model.norm(own(rows()))
+        sent = []
+        with trace() as messages:
+            normed.register_hook(lambda _: sent.append(messages.nbytes))
+            model.body(normed).sum().backward()
+        assert sent[0] >= 2 * model.body[0][0].weight.nbytes
 
     two.run(check)
 

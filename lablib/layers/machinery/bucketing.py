@@ -36,13 +36,18 @@ class Bucket:
         self.nbytes += weight.nbytes
 
 
+def bucket_limit(total: int) -> int:
+    """The bytes in a bucket, for a rank with `total` bytes of weights. A larger weight travels alone."""
+    return min(max(total // _WANTED, _SMALLEST), _LARGEST)
+
+
 def fill_buckets(weights: Sequence[Tensor], replicas: Axis) -> list[Bucket]:
     """In the order in which they are complete. A weight that no other replica holds is left out."""
-    total = sum(weight.nbytes for weight in weights)
-    limit = min(max(total // _WANTED, _SMALLEST), _LARGEST)
+    limit = bucket_limit(sum(weight.nbytes for weight in weights))
     filling: dict[Kind, Bucket] = {}
     last_weight: dict[Bucket, int] = {}
-    for position, weight in enumerate(weights):
+    # Vectors go last. Llama defines a layer's norms last and uses one first, so it would hold up the whole layer.
+    for position, weight in enumerate(sorted(weights, key=lambda weight: weight.ndim < 2)):
         kind = _kind_of(weight, replicas)
         if kind.axis.size == 1:
             continue
