@@ -27,7 +27,10 @@ def balanced_sizes(layers: Sequence[float], stages: int, *, before: float, after
     """
     # best[n] has the costs and the sizes of the stages so far, for the best way to deal them the first n layers.
     best: dict[int, tuple[list[float], list[int]]] = {0: ([], [])}
+    # No stage of the best deal is dearer than the average by more than one item. That cuts the search short.
+    limit = (before + sum(layers) + after) / stages + max(layers, default=0) + max(before, after)
     for stage in range(stages):
+        most = len(layers) - max(0, stages - stage - 2)  # leave a layer for each later stage but the last
         is_last = stage == stages - 1
         extra = before if stage == 0 else 0.0
         if is_last:
@@ -35,8 +38,10 @@ def balanced_sizes(layers: Sequence[float], stages: int, *, before: float, after
         fewest = 0 if is_last and after else 1  # a head may be work enough
         ways: dict[int, list[tuple[list[float], list[int]]]] = {}
         for start, (costs, sizes) in best.items():
-            for stop in range(start + fewest, len(layers) + 1):
+            for stop in range(start + fewest, most + 1):
                 cost = extra + sum(layers[start:stop])
+                if cost > limit:
+                    break
                 dearest_first = sorted([*costs, cost], reverse=True)
                 ways.setdefault(stop, []).append((dearest_first, [*sizes, stop - start]))
         best = {stop: min(options) for stop, options in ways.items()}
