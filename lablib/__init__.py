@@ -31,12 +31,14 @@ from .pipeline.pipeline import Pipeline
 from .pipeline.schedule import Schedule
 from .pipeline.simulation import Simulation
 from .pipeline.stages import Stages
-from .planner.deployment import Deployment, plan_decoding, plan_training
+from .planner.decoding import plan_decoding
+from .planner.deployment import Deployment
 from .planner.hardware import HARDWARE, Hardware
 from .planner.machinery.measuring import measure_hardware
 from .planner.memory import estimate_memory
 from .planner.replay import replay
 from .planner.replayed import Replay
+from .planner.training import plan_training
 from .policies import rules
 from .policies.parallelize import parallelize
 from .policies.policy import Policy, policy_for, register_policy

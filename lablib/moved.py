@@ -18,6 +18,7 @@ MOVED = {
     "lablib.decoder.model.Step": "lablib.decoder.step.Step",
     "lablib.decoder.options.Options": "lablib.decoder.request.Options",
     "lablib.decoder.roofline": "lablib.kernels.roofline",
+    "lablib.planner.deployment.price_training": "lablib.planner.training.price_training",
     "lablib.policies.archive": "lablib.checkpoints.archive",
     "lablib.policies.engine._apply_policy": "lablib.policies.parallelize._apply_policy",
     "lablib.policies.families.GPT2": "lablib.models.gpt2.GPT2",

@@ -191,7 +191,7 @@ def test_a_config_that_changes_is_read_again():
 def test_what_cannot_be_estimated_is_refused():
     llama = tiny_config(transformers.LlamaConfig)
     for config, mesh, options, words in [
-        (transformers.T5Config(), Mesh(), {}, "causal language models, not a T5Config"),
+        (transformers.ViTConfig(), Mesh(), {}, "language models, not a ViTConfig"),
         ("gpt2", Mesh(), {}, "not a str"),
         (llama, Mesh(ep=2), {}, "expert"),
         (llama, Mesh(tp=8), {}, "4 heads cannot be split over 8"),
@@ -200,7 +200,7 @@ def test_what_cannot_be_estimated_is_refused():
         (llama, Mesh(), {"zero": 4}, "from 0 to 3"),
         (llama, Mesh(), {"balance": "time"}, '"layers" or "cost"'),
         (llama, Mesh(), {"tokens": 0}, "from 1 up"),
-        (llama, Mesh(), {"tokens": 10**9}, "262,144 tokens"),
+        (llama, Mesh(), {"tokens": 10**9}, "4,194,304 tokens"),
         (llama, Mesh(), {"dtype": torch.int8}, "floating-point"),
         (transformers.LlamaConfig(num_hidden_layers=5000), Mesh(), {}, "1,000 layers"),
     ]:

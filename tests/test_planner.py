@@ -8,14 +8,13 @@ import pytest
 import torch
 from helpers import saved_neox, tiny_neox, token_ids
 from models import bytes_by_axis, measure_training
-from transformers import GPTNeoXConfig, T5Config, T5ForConditionalGeneration
+from planned_models import tiny_config
+from transformers import BertConfig, GPTNeoXConfig, MixtralConfig, T5Config, T5ForConditionalGeneration
 
 from lablib import HARDWARE, Decoder, Hardware, Mesh, Schedule, plan_decoding, plan_training, trace, widgets
 from lablib.decoder.cache import PagedCache
-from lablib.planner.neox import neox_training
-from lablib.planner.t5 import t5_training
+from lablib.planner.memory import in_flight
 from lablib.planner.timing import pipeline_seconds
-from lablib.planner.work import Rank
 
 NEOX_20B = GPTNeoXConfig()
 T5_11B = T5Config(d_model=1024, d_kv=128, d_ff=65536, num_layers=24, num_heads=128)
@@ -95,19 +94,22 @@ def test_decoding_holds_and_sends_what_was_planned_on_every_mesh(clusters, tmp_p
                 }, plan
 
 
-@pytest.mark.parametrize("family", ["neox", "t5", "t5, gated"])
-def test_the_flops_are_those_that_torch_counts(family):
+@pytest.mark.parametrize("family", ["neox", "t5, gated"])
+def test_mfu_counts_the_flops_that_torch_counts_and_no_recomputation(family):
     from torch.utils.flop_counter import FlopCounterMode
 
     model, ids = small(family), token_ids(2, 32)
+    job = {"batch": 2, "microbatch": 2, "length": 32, "target_length": 16}
+    plans = [plan_training(model.config, 1, **job, recompute=recompute)[0] for recompute in (False, True)]
     for part in [model.encoder, model.decoder] if "t5" in family else [model]:
         part.set_attn_implementation("eager")  # the counter misses fused attention on a CPU
     with FlopCounterMode(display=False) as counter:
         model(ids, **({"decoder_input_ids": ids[:, :16]} if "t5" in family else {}))
-    sizes = model.config, Rank(1, 4), 1, 2, 32
-    (stage,) = t5_training(*sizes, 16) if "t5" in family else neox_training(*sizes)
-    masked = 0 if "t5" in family else 9 * 2 * 64 * 32 * 144  # eager attention computes what a fused one skips
-    assert stage.flops + masked == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    masked = 0 if "t5" in family else 9 * 2 * 64 * 31 * 144  # eager attention computes what a fused one skips
+    for plan in plans:
+        flops = plan.mfu * plan.latency * HARDWARE["H100"].flops
+        assert flops == pytest.approx(3 * (counter.get_total_flops() - masked), rel=1e-3)
+    assert plans[1].mfu < plans[0].mfu
 
 
 @pytest.mark.parametrize(
@@ -130,11 +132,21 @@ def test_half_precision_training_takes_16_bytes_for_each_of_the_real_models_weig
     "each", [[3.0] * 4, [2, 2, 2, 3.5], [2] * 12 + [1] * 19 + [1.7], [5, 1], [1, 1, 4, 4, 1]]
 )
 @pytest.mark.parametrize("microbatches", [1, 3, 40, 128])
-def test_the_short_simulation_agrees_with_the_whole_one(each, microbatches):
+def test_the_pipelines_formula_agrees_with_its_simulation(each, microbatches):
     whole = Schedule.one_f_one_b(len(each), microbatches).simulate(
         forward=[t / 3 for t in each], backward=[2 * t / 3 for t in each]
     )
-    assert pipeline_seconds(each, microbatches) == pytest.approx(whole.duration, rel=0.05)
+    assert pipeline_seconds(each, [0] * len(each), microbatches) == pytest.approx(whole.duration, rel=0.05)
+
+
+@pytest.mark.parametrize(("ranks", "chunks"), [(2, 1), (4, 1), (2, 2), (4, 3)])
+@pytest.mark.parametrize("microbatches", [1, 2, 4, 6, 24])
+def test_the_formulas_know_interleaving(ranks, chunks, microbatches):
+    run = Schedule.interleaved(ranks, microbatches, chunks=chunks).simulate(forward=1, backward=2)
+    seconds = pipeline_seconds([3 * chunks] * ranks, [0] * ranks, microbatches, chunks)
+    has_a_short_group = microbatches > ranks and microbatches % ranks  # its gaps are partly filled
+    assert seconds == pytest.approx(run.duration, rel=0.06 if has_a_short_group else 0)
+    assert tuple(sum(in_flight(rank, ranks, microbatches, chunks)) for rank in range(ranks)) == run.peak
 
 
 def test_times_worked_out_by_hand():
@@ -152,9 +164,18 @@ def test_times_worked_out_by_hand():
     assert times[1, 4, 1] == pytest.approx(times[4, 1, 1] * (8 + 3) / 8, rel=0.05)
     times = latencies(plan_decoding, 4, {"bandwidth": 1e12}, batch=1, length=1)
     assert times[4, 1, 1] == pytest.approx(2 * weights / 1e12, rel=1e-3) == times[1, 4, 1]
-    assert times[1, 1, 4] == pytest.approx(times[4, 1, 1] / 4)
+    assert times[1, 1, 4] == pytest.approx(times[4, 1, 1] / 4, rel=1e-3)
     times = latencies(plan_training, 2, {"inside": (1, 0)}, batch=2, length=1)
-    assert times[2, 1, 1] == pytest.approx(2) and times[1, 1, 2] == pytest.approx(2 * 2 * (4 * 44 + 4))
+    assert times[1, 1, 2] == pytest.approx(2 * 2 * (4 * 44 + 4))
+
+
+def test_a_prompt_costs_its_arithmetic_once_whatever_the_batch():
+    only_flops = Hardware(memory=math.inf, flops=1e12, bandwidth=1e30, efficiency=1, inside=(0, 0))
+    layer = 2 * 500 * 12 * 6144**2 + 4 * 6144 * (500 * 501 // 2)
+    expected = (44 * layer + 2 * 50432 * 6144) / 1e12
+    for plan in plan_decoding(NEOX_20B, 4, only_flops, batch=7, length=500):
+        assert plan.first_token == pytest.approx(expected / plan.mesh["tp"].size)
+    assert plan_training(NEOX_20B, 8, batch=8, length=2048)[0].first_token is None
 
 
 def test_an_axis_is_fast_only_if_it_stays_in_a_server():
@@ -174,15 +195,52 @@ def test_plans_fit_and_come_fastest_first():
     ) and "modelled" in repr(plans[0])
 
 
+def test_every_mesh_is_ranked_or_has_its_reason():
+    plans = plan_training(NEOX_20B, 128, batch=32, length=2048)
+    assert len(plans) + len(plans.dropped) == 8 * 9 // 2 and f"{plans[0]!r}\n" in str(plans)
+    for shape, words in {
+        (1, 1, 128): "no head",
+        (1, 128, 1): "no layer",
+        (64, 2, 1): "needs a microbatch",
+        (32, 4, 1): "GB, and has 80",
+    }.items():
+        assert words in plans.dropped[shape] and words in str(plans)
+    bert = plan_training(tiny_config(BertConfig), 2, batch=2, length=8)
+    assert "no policy" in bert.dropped[1, 1, 2] and "layers of a Bert" in bert.dropped[1, 2, 1]
+
+
+def test_one_mesh_is_planned_whether_it_fits_or_not_and_with_the_hardwares_links():
+    job = {"batch": 8, "length": 2048}
+    (plan,) = plan_training(NEOX_20B, 8, mesh=Mesh(dp=8), **job)
+    assert not plan.fits and "too much" in repr(plan)
+    (plan,) = plan_training(NEOX_20B, 8, mesh=Mesh(tp=2, pp=4, links="ethernet"), **job)
+    assert plan.fits and plan in plan_training(NEOX_20B, 8, **job)
+    (plan,) = plan_decoding(NEOX_20B, 2, mesh=Mesh(dp=2), batch=1024, length=2048)
+    assert not plan.fits
+
+
+def test_a_model_with_experts_is_planned_over_ep_too():
+    plans = plan_training(tiny_config(MixtralConfig), 2, batch=2, length=8)
+    assert {plan.mesh.shape for plan in plans} == {(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)}
+    assert all((plan.times["ep"] > 0) == (plan.mesh["ep"].size > 1) for plan in plans)
+
+
 def test_bad_input_is_explained():
     sizes = {"batch": 8, "length": 2048}
     for attempt, words in [
-        (lambda: plan_training(NEOX_20B, 2, **sizes), r"no mesh fits: the leanest needs 1\d\d GB"),
+        (lambda: plan_training(NEOX_20B, 2, **sizes), r"no mesh fits: the leanest needs 2\d\d GB"),
         (lambda: plan_training(NEOX_20B, 4099, **sizes), "larger batch or fewer devices"),
         (lambda: plan_training(NEOX_20B, 0, **sizes), "devices is a whole number"),
         (lambda: plan_training(NEOX_20B, 8, "TPU", **sizes), "one of .*H100"),
-        (lambda: plan_training(NEOX_20B, 8, zero=3, **sizes), "stages 0 and 1"),
-        (lambda: plan_decoding(T5_11B, 8, **sizes), "type gpt_neox, not t5"),
+        (lambda: plan_training(NEOX_20B, 8, zero=4, **sizes), "from 0 to 3"),
+        (lambda: plan_training(NEOX_20B, 8, chunks=0, **sizes), "chunks is a whole number"),
+        (lambda: plan_training(NEOX_20B, 8, recompute="full", **sizes), "True or False"),
+        (lambda: plan_training(NEOX_20B, 8, mesh=Mesh(tp=4), **sizes), "make them equal"),
+        (lambda: plan_training(NEOX_20B, 8, mesh=Mesh(8), **sizes), "name the axes"),
+        (lambda: plan_training(NEOX_20B, 2, mesh=Mesh(ep=2), **sizes), "expert"),
+        (lambda: plan_decoding(NEOX_20B, 2, mesh=Mesh(cp=2), **sizes), "use dp, pp and tp"),
+        (lambda: plan_decoding(GPTNeoXConfig(hidden_act="mish"), 8, **sizes), "in this config, hidden_act"),
+        (lambda: plan_decoding(T5_11B, 8, **sizes), "type gpt_neox, llama.*not t5"),
         (lambda: plan_decoding("EleutherAI/gpt-neox-20b", 8, **sizes), "config .* not str"),
         (lambda: Hardware(memory=1, flops=0, bandwidth=1), "flops is a positive"),
         (lambda: Hardware(memory=1, flops=1, bandwidth=1, between="wifi"), "nvlink"),

@@ -199,10 +199,27 @@ def test_one_rank_stands_for_a_ring(size, seconds):
 
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
 def test_on_one_level_a_collective_costs_what_the_rings_formulas_say(op):
-    plain = dataclasses.replace(HARDWARE["H100"], link_efficiency=1, inside="nvlink", between="infiniband")
+    plain = dataclasses.replace(HARDWARE["H100"], link_efficiency=1, trees=False)
     for group, level, link in (range(4), "inside", "nvlink"), (range(0, 32, 8), "between", "infiniband"):
         expected = collective_time(op, 1e6, Mesh(4, links=link)[0])
         assert seconds_by_level(op, 1e6, group, plain) == {level: pytest.approx(expected)}
+
+
+@pytest.mark.parametrize(("op", "hops"), [("all_reduce", 6), ("all_gather", 3), ("reduce_scatter", 3)])
+def test_a_tree_sends_a_rings_bytes_in_fewer_hops(op, hops):
+    ring, tree = (
+        dataclasses.replace(HARDWARE["H100"], trees=trees, inside=(0, 1)) for trees in (False, True)
+    )
+    assert seconds_by_level(op, 8, range(8), tree) == seconds_by_level(op, 8, range(8), ring)
+    assert seconds_by_level(op, 8, range(8), dataclasses.replace(tree, inside=(1, 0))) == {"inside": hops}
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 8, 12, 64])
+def test_a_long_group_is_priced_as_if_it_were_listed(step):
+    for size in 33, 64, 100:
+        group = range(0, size * step, step)
+        listed = seconds_by_level("all_reduce", 1e6, list(group), HARDWARE["H100"])
+        assert seconds_by_level("all_reduce", 1e6, group, HARDWARE["H100"]) == listed
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class StageFlags(TypedDict, total=False):
 def cut_t5(model: "PreTrainedModel", options: CutOptions) -> Stages:
     """Split the model over "tp", make all of its stages, and keep those of this rank."""
     count = len(options.placement)
-    sizes = _sizes_by_cost(model, count) if options.balance == "cost" and count > 1 else options.sizes
+    sizes = sizes_by_cost(model, count) if options.balance == "cost" and count > 1 else options.sizes
     plan = _plan_stages(model, count, sizes)
     check_t5(model)
     # A T5Stage decides for itself whether to gather the logits, so the model's head is left as its policy has it.
@@ -56,7 +56,7 @@ def _plan_stages(model: nn.Module, stages: int, sizes: Sizes | None) -> list[Sta
     return _plan_side("encoder", encoder_sizes) + _plan_side("decoder", decoder_sizes)
 
 
-def _sizes_by_cost(model: nn.Module, stages: int) -> Sizes:
+def sizes_by_cost(model: nn.Module, stages: int) -> Sizes:
     """Each side keeps its usual number of stages, since we cannot know how long its sequences will be."""
     usual = place_t5_layers(count_blocks(model, "encoder"), count_blocks(model, "decoder"), stages)
     encoder_sizes, decoder_sizes = usual

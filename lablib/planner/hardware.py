@@ -3,11 +3,13 @@
 The presets have peak rates for dense arithmetic. docs/replay.md gives the source of each figure.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from ..comm import LINKS, Mesh
+from ..comm.links import alpha_and_beta
 from ..comm.ops import Operation
-from .machinery.checks import check_hardware
+from .machinery.hardware_checks import check_hardware
 
 LARGE_BLOCK = 32 << 20  # bytes. From this size up, glibc's malloc always asks the system for new pages
 
@@ -29,7 +31,8 @@ class Hardware:
     link_efficiency: float = 1.0  # the share of a link's rate that a call reaches
     launch: float = 0.0  # seconds that the host spends on each operation or call
     kernel_overhead: float = 0.0  # seconds that the device spends on a kernel, however small
-    fusion: float = 0.0  # the share of elementwise operations' bytes that fused kernels would not move
+    fusion: float = 0.0  # the share of elementwise operations' time that fused kernels would save
+    trees: bool = False  # as under NCCL: a collective waits for log2(n) hops, not for a ring's n - 1
     synchronous: bool = False  # as on a CPU: the host is the device, so it cannot launch ahead
     paging: float = 0.0  # on a CPU, seconds per byte for the fresh pages of a large tensor
 
@@ -39,40 +42,41 @@ class Hardware:
     def seconds(self, flops: float, nbytes: float) -> float:
         """The roofline: arithmetic and reading overlap, so the slower of the two decides."""
         arithmetic = flops / self.flops / self.efficiency
-        return max(arithmetic, self._moving(nbytes))
+        reading = nbytes / self.bandwidth / (self.bandwidth_efficiency or self.efficiency)
+        return max(arithmetic, reading)
 
     def kernel(self, op: Operation) -> tuple[float, str]:
         """The device's seconds for one operation, and what bounds it: "arithmetic" or "memory"."""
-        rate = self.flops
-        if op.dtype in ("float32", "float64"):
-            rate = self.float32_flops or self.flops
-        arithmetic = op.flops / rate / self.efficiency
-        memory = self._moving(op.read + op.written)
-        if op.flops == 0:
-            memory *= 1 - self.fusion
-        bound = "arithmetic" if arithmetic > memory else "memory"
-        return self.kernel_overhead + max(arithmetic, memory), bound
-
-    def _moving(self, nbytes: float) -> float:
-        return nbytes / self.bandwidth / (self.bandwidth_efficiency or self.efficiency)
+        arithmetic = self.seconds(op.flops, 0)
+        if self.float32_flops and op.dtype in ("float32", "float64"):
+            arithmetic = op.flops / self.float32_flops / self.efficiency
+        memory = self.seconds(0, op.read + op.written)
+        seconds = self.kernel_overhead + max(arithmetic, memory)
+        if op.flops == 0:  # elementwise, so it could be a part of its neighbour
+            seconds *= 1 - self.fusion
+        return seconds, "arithmetic" if arithmetic > memory else "memory"
 
     def transfer(self, link: str, messages: int, nbytes: float) -> float:
         """Seconds to send so many messages, of `nbytes` in all, on the link "inside" or "between"."""
-        alpha, beta = _alpha_and_beta(self.inside if link == "inside" else self.between)
+        alpha, beta = alpha_and_beta(self.inside if link == "inside" else self.between)
         return messages * alpha + nbytes * beta / self.link_efficiency
 
-    def mesh(self, dp: int, pp: int, tp: int) -> Mesh:
+    def mesh(self, dp: int, pp: int, tp: int, *, ep: int | None = None, cp: int | None = None) -> Mesh:
         """Ranks fill the servers in order. An axis gets the fast link if none of its groups leaves a server."""
-        size = dp * pp * tp
+        given = {"dp": dp, "ep": ep, "pp": pp, "cp": cp, "tp": tp}
+        sizes = {name: size for name, size in given.items() if size is not None}
+        devices = math.prod(sizes.values())
         alphas = []
         betas = []
-        for span in size, pp * tp, tp:  # each group of "dp", "pp" or "tp" lies within so many adjacent ranks
-            stays_inside = size <= self.per_server or self.per_server % span == 0
+        span = devices  # each group along the axis lies within so many adjacent ranks
+        for size in sizes.values():
+            stays_inside = devices <= self.per_server or self.per_server % span == 0
             link = self.inside if stays_inside else self.between
-            alpha, beta = _alpha_and_beta(link)
+            alpha, beta = alpha_and_beta(link)
             alphas.append(alpha)
             betas.append(beta)
-        return Mesh(dp=dp, pp=pp, tp=tp, alpha=alphas, beta=betas)
+            span //= size
+        return Mesh(tuple(sizes.values()), names=tuple(sizes), alpha=alphas, beta=betas)
 
 
 _PCIE_4 = LINKS["pcie"].alpha, 1 / 32e9
@@ -81,11 +85,26 @@ _H100 = Hardware(
     flops=989e12,
     float32_flops=67e12,
     bandwidth=3.35e12,
-    link_efficiency=0.75,
-    launch=10e-6,
-    kernel_overhead=3e-6,
+    trees=True,
+    # tools/fit_hardware.py fits these six, and the A100's four, to published runs.
+    efficiency=0.461,
+    bandwidth_efficiency=0.768,
+    link_efficiency=0.958,
+    kernel_overhead=12.2e-6,
+    launch=33.2e-6,
+    fusion=0.657,
 )
-_A100 = replace(_H100, flops=312e12, float32_flops=19.5e12, bandwidth=2.039e12, inside=(3.4e-6, 1 / 300e9))
+_A100 = replace(
+    _H100,
+    flops=312e12,
+    float32_flops=19.5e12,
+    bandwidth=2.039e12,
+    inside=(3.4e-6, 1 / 300e9),
+    efficiency=0.752,
+    bandwidth_efficiency=0.808,
+    link_efficiency=0.322,
+    kernel_overhead=19e-6,
+)
 
 HARDWARE = {
     "H100": _H100,
@@ -112,9 +131,3 @@ def find_hardware(hardware: str | Hardware) -> Hardware:
     if isinstance(hardware, str) and hardware in HARDWARE:
         return HARDWARE[hardware]
     raise ValueError(f"hardware is a Hardware(...) or one of {list(HARDWARE)}, not {hardware!r}")
-
-
-def _alpha_and_beta(link: str | tuple[float, float]) -> tuple[float, float]:
-    if isinstance(link, str):
-        return LINKS[link].alpha, LINKS[link].beta
-    return link

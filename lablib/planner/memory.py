@@ -1,24 +1,20 @@
 """What one rank holds while it trains."""
 
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..comm import Mesh
+from ..comm import Axis, Mesh
 from ..comm.mesh import REPLICAS
 from ..pipeline.schedule import Schedule
 from ..policies.machinery.checks import check_mesh
 from ..policies.machinery.cuts import check_balance
 from ..sharding.layout import Layout
-from ..sharding.shares import share_out
-from .machinery.checks import check_dry_pass, check_estimate, check_neox_estimate, check_recompute
-from .machinery.dry_pass import Saved, dry_pass
-from .machinery.outline import deal_layers, outline_of
-from .neox import neox_training
-from .work import Rank, divide_up
+from .machinery.checks import check_estimate, check_pass, check_stages
+from .machinery.dealing import Load, Stage, deal
+from .machinery.outline import outline_of
+from .machinery.recording import Pass, Recording, Weight, record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,23 +27,6 @@ class Memory(NamedTuple):
     gradients: int
     optimizer: int  # Adam's two moments, and in half precision a float32 copy of the weights
     activations: int  # what autograd saves, at the schedule's peak; in decoding, the KV cache
-
-
-def training_memory(weights: int, activations: int, itemsize: int, dp: int, zero: int) -> Memory:
-    """`weights` is a count, and `activations` is in bytes. Each ZeRO stage splits one more thing over "dp"."""
-    return _held(weights, divide_up(weights, dp), itemsize, zero)._replace(activations=activations)
-
-
-def _held(block: int, share: int, itemsize: int, zero: int) -> Memory:
-    """For a `block` of weights that a rank computes with, of which ZeRO makes `share` its own. Both are counts."""
-    # Half precision would lose small updates, so there Adam keeps three float32 numbers for each weight.
-    optimizer_bytes = 2 * itemsize if itemsize >= 4 else 3 * 4
-    return Memory(
-        weights=itemsize * (share if zero >= 3 else block),
-        gradients=itemsize * (share if zero >= 2 else block),
-        optimizer=optimizer_bytes * (share if zero >= 1 else block),
-        activations=0,
-    )
 
 
 def estimate_memory(
@@ -63,7 +42,7 @@ def estimate_memory(
     balance: str = "layers",
     recompute: bool = False,
 ) -> Memory:
-    """For a causal language model under `split_stages(..., gather_logits=False)`, with no dropout. It needs no ranks.
+    """For a language model under `split_stages(..., gather_logits=False)`, with no dropout. It needs no ranks.
 
     tokens: in one microbatch, before "cp" shares them out. Without a schedule, there is one microbatch.
     zero: the ZeRO stage, which splits over the replicas the optimiser (1), the gradients (2) and the weights (3).
@@ -73,94 +52,93 @@ def estimate_memory(
     check_mesh(mesh, "estimate_memory", ("dp", "ep", "pp", "cp", "tp"))
     check_balance(balance, None)
     schedule = schedule or Schedule.gpipe(mesh["pp"].size, 1)
-    pp_index = mesh["pp"].index_of(rank)
-    check_estimate(config, mesh, schedule, zero)
-    is_plain = mesh["ep", "cp"].size == 1 and balance == "layers" and not (sequence_parallel or recompute)
-    if config.model_type == "gpt_neox" and is_plain:
-        return _as_planned(config, mesh, rank, tokens, schedule, dtype, zero)
+    position = mesh["pp"].index_of(rank)
+    check_estimate(config, mesh, schedule, zero, tokens, dtype)
 
     # The model's own code says how its weights are split, and what its layers save.
-    check_dry_pass(mesh, tokens, dtype)
     outline = outline_of(config, dtype)
-    if recompute:
-        check_recompute(outline.model)
-    ranges = deal_layers(outline, len(schedule.placement), balance)
-    layouts, saved = dry_pass(outline, mesh, rank, tokens, sequence_parallel)
+    each = Pass(1, tokens, tokens, bool(recompute), bool(sequence_parallel))
+    check_pass(outline, each)
+    check_stages(outline, len(schedule.placement))
+    load = deal(outline, schedule.placement, balance)[position]
+    recording = record(outline, mesh, each, rank)
 
-    own_stages = [stage for stage, place in enumerate(schedule.placement) if place == pp_index]
-    weights = outline.weights_of(own_stages, ranges)
-    parts = []
-    for (layout, trained), count in Counter((layouts[w], w.requires_grad) for w in weights).items():
-        block, share = _block_and_share(layout, mesh, rank)
-        held = _held(count * block, count * share, layout.dtype.itemsize, zero)
-        parts.append(held if trained else held._replace(gradients=0, optimizer=0))
-
-    needs = {stage: _activations(saved, ranges, stage, recompute) for stage in own_stages}
-    total = Memory(*map(sum, zip(*parts)))
-    return total._replace(activations=_peak_activations(needs, schedule, pp_index))
-
-
-def _block_and_share(layout: Layout, mesh: Mesh, rank: int) -> tuple[int, int]:
-    """How many numbers of a weight `rank` computes with, and how many of those ZeRO leaves to it."""
-    shape = list(layout.local_shape(rank))
-    block = math.prod(shape)
-    shares = share_out(layout, mesh[REPLICAS])
-    if shares:
-        shape[shares.dim] = shares.sizes[shares.axis.index_of(rank)]
-    return block, math.prod(shape)
-
-
-class _Activations(NamedTuple):
-    """A stage's bytes for one microbatch."""
-
-    kept: int  # from its forward pass until its backward pass
-    extra: int = 0  # on top of that, at the worst moment of its backward pass
-
-
-def _activations(saved: Saved, ranges: Sequence[range], stage: int, recompute: bool) -> _Activations:
-    layers = ranges[stage]
-    embedding = saved.before if stage == 0 else 0
-    head = saved.after if stage == len(ranges) - 1 else 0
-    if not layers:
-        return _Activations(embedding + head)
-    if not recompute:
-        return _Activations(embedding + saved.shared + sum(saved.layers[n] for n in layers) + head)
-    one_layer = max(saved.recomputed[n] for n in layers)
-    kept = embedding + sum(saved.inputs[n] for n in layers) + head
-    return _Activations(kept, extra=max(0, one_layer - head))  # by then, the head has freed its own
-
-
-def _peak_activations(needs: Mapping[int, _Activations], schedule: Schedule, pp_index: int) -> int:
-    """A forward pass saves its activations, and they stay until its backward pass."""
+    # A forward pass saves its activations, and they stay until its backward pass.
+    own = [stage for stage, place in enumerate(schedule.placement) if place == position]
+    needs = {number: activations_of(stage, recording) for number, stage in zip(own, load.stages)}
     held = 0
     peak = 0
-    for action in schedule.rows[pp_index]:
+    for action in schedule.rows[position]:
         if action.kind == "F":
             held += needs[action.stage].kept
         elif action.kind == "B":
-            peak = max(peak, held + needs[action.stage].extra)
+            peak = max(peak, held + needs[action.stage].recomputed)
             held -= needs[action.stage].kept
-        peak = max(peak, held)
-    return peak
+    return state_of(load, recording, mesh, zero, rank)._replace(activations=peak)
 
 
-def _as_planned(
-    config: "PreTrainedConfig",
-    mesh: Mesh,
-    rank: int,
-    tokens: int,
-    schedule: Schedule,
-    dtype: torch.dtype,
-    zero: int,
-) -> Memory:
-    """GPT-NeoX by the formulas of `plan_training`, so that the two agree."""
-    check_neox_estimate(config, mesh, schedule, tokens)
-    pp_index = mesh["pp"].index_of(rank)
-    tp_rank = Rank(mesh["tp"].size, dtype.itemsize, mesh["tp"].index_of(rank))
-    stages = neox_training(config, tp_rank, pp=len(schedule.placement), rows=1, length=tokens)
-    own_stages = [stage for stage, place in zip(stages, schedule.placement) if place == pp_index]
-    untied = sum(stage.weights - stage.tied for stage in own_stages)
-    tied = max(stage.tied for stage in own_stages)  # held once, even if two of this rank's stages use it
-    needs = {number: _Activations(stage.kept) for number, stage in enumerate(stages)}
-    activations = _peak_activations(needs, schedule, pp_index)
-    return training_memory(untied + tied, activations, dtype.itemsize, mesh["dp"].size, zero)
+def state_of(load: Load, recording: Recording, mesh: Mesh, zero: int, rank: int = 0) -> Memory:
+    """A rank's weights, gradients and optimiser. Each ZeRO stage leaves it only its share of one more."""
+    weights = 0
+    gradients = 0
+    optimizer = 0
+    for name, count in load.weights:
+        weight = recording.weights[name]
+        block = count * weight.numbers
+        share = count * share_of(weight, mesh, rank) if zero else block
+        weights += weight.itemsize * (share if zero >= 3 else block)
+        if weight.trained:
+            gradients += weight.itemsize * (share if zero >= 2 else block)
+            # Half precision would lose small updates, so there Adam keeps three float32 numbers for each weight.
+            optimizer += share * (2 * weight.itemsize if weight.itemsize >= 4 else 3 * 4)
+    return Memory(weights, gradients, optimizer, activations=0)
+
+
+def replicas_of(weight: Weight, mesh: Mesh) -> Axis:
+    """The ranks that compute with the same block of it."""
+    return mesh["dp", "cp"] if weight.is_expert else mesh[REPLICAS]
+
+
+@functools.lru_cache(maxsize=4096)
+def share_of(weight: Weight, mesh: Mesh, rank: int = 0) -> int:
+    """The numbers that ZeRO leaves to `rank`. It cuts the first dimension that is whole, and long enough."""
+    replicas = replicas_of(weight, mesh)
+    for length in weight.whole_dims:
+        if length >= replicas.size:
+            (own,) = Layout(Mesh(replicas.size), "S0", (length,)).local_shape(replicas.index_of(rank))
+            return weight.numbers // length * own
+    return weight.numbers
+
+
+class Activations(NamedTuple):
+    """A stage's bytes for one microbatch."""
+
+    kept: int  # from its forward pass until its backward pass
+    recomputed: int  # saved on top of that, at the worst moment of its backward pass
+    passing: int  # on top of `kept` too, with all that a pass holds only for a moment
+
+
+@functools.lru_cache(maxsize=4096)
+def activations_of(stage: Stage, recording: Recording) -> Activations:
+    """When a part runs, in either direction, only those before it have anything saved."""
+    kept = 0
+    most_saved = 0
+    most = 0
+    for name, count in stage.parts:
+        part = recording.parts[name]
+        kept += count * part.kept
+        most_saved = max(most_saved, kept + part.recomputed)
+        most = max(most, kept - part.kept + part.forward_rise, kept + part.backward_rise)
+    return Activations(kept, most_saved - kept, most - kept)
+
+
+def in_flight(position: int, ranks: int, microbatches: int, chunks: int) -> list[int]:
+    """For each of a rank's stages, the forward passes that await their backward pass, once 1F1B has warmed up."""
+    if chunks == 1:
+        return [min(microbatches, ranks - position)]
+    counts = [0] * chunks
+    forwards = 2 * (ranks - position - 1) + (chunks - 1) * ranks + 1
+    for turn, first in enumerate(range(0, forwards, ranks)):  # a group of microbatches goes through one chunk
+        group, chunk = divmod(turn, chunks)
+        counts[chunk] += max(0, min(ranks, forwards - first, microbatches - group * ranks))
+    return counts

@@ -69,6 +69,14 @@ def dry_run(fn: Callable[..., T], mesh: Mesh, /, *args: Any, **kwargs: Any) -> l
     return [run.result for run in in_order]
 
 
+@contextmanager
+def one_dry_rank(rank: int, size: int) -> Iterator[None]:
+    """Inside, this thread is one rank of a dry run, and takes all the others to be like it."""
+    as_that_rank = pretend.as_rank(rank, size)
+    with _caller_set_aside(), without_dispatch_modes(), _as_a_new_process(), as_that_rank, shapes_only():
+        yield
+
+
 def _check_arguments(fn: object, mesh: object) -> None:
     if not callable(fn):
         raise TypeError(

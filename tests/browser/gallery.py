@@ -154,8 +154,13 @@ def mask_explorer():
     ("hardware", "A100 40 GB", "best by memory"),
     ("batch", 4096, "42 meshes"),
     ("zero", 1, "best by memory"),
-    ("microbatch", 4, "39 meshes"),
-    ("length", 8192, "39 meshes"),
+    ("chunks", 2, "35 meshes"),
+    ("balance", "cost", "35 meshes"),
+    ("devices", 8, "10 meshes of 8 devices"),
+    ("microbatch", 4, "10 meshes"),
+    ("length", 8192, "0 of 10 meshes"),
+    ("recompute", True, "10 meshes"),
+    ("sequence_parallel", True, "10 meshes"),
 )
 def planner_explorer():
     return widgets.planner_explorer(GPTNeoXConfig(), batch=1024, length=2048)

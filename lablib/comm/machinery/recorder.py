@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ...transport.observers import Delivery, unseen
+from ...transport.observers import Delivery, observers, unseen
 from ...transport.sites import is_called_by_optimizer
 from ...transport.torch_internals import dispatch_modes, eager, running_backward_node
 from ..ops import Allocation, Message, Op, Operation, Release, Synchronize, Wait
@@ -197,6 +197,13 @@ class Recorder(Ledger):
             else:
                 blocks = entry if isinstance(entry, list) else [entry]
                 yield from (_allocation(block) for block in blocks if block.nbytes)
+
+
+def note(entry: Any) -> None:
+    """Put a named tuple of the caller's own among the operations that are being recorded."""
+    for observer in observers:
+        if isinstance(observer, Recorder):
+            observer._log.append(entry)
 
 
 def _allocation(block: Block) -> Allocation:

@@ -1,127 +1,140 @@
-"""The arguments that the planner refuses, and what it says when no mesh will do."""
+"""The arguments and the meshes that the planner refuses, and what it says when no mesh will do."""
 
-import math
-from collections.abc import Sequence
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import nn
 
-from ...comm import LINKS, Mesh
-from ...models.pp_plan import cut_by_plan
+from ...comm import Mesh
+from ...comm.mesh import ROWS
+from ...decoder.config import Config
+from ...decoder.machinery.config_checks import check_split
+from ...decoder.machinery.config_files import FAMILIES
 from ...pipeline.schedule import Schedule
-from ...policies.machinery.families import cut_for
-from ...policies.machinery.plans import planned_order
+from ...policies.machinery.cuts import check_balance
 from .limits import limit_counts, limit_dry_tokens, limit_model
+from .outline import Outline, auto_class_for
+from .recording import Pass, why_no_stages
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+
+def check_training(
+    config: Any,
+    devices: int,
+    batch: int,
+    each: Pass,
+    zero: int,
+    chunks: int,
+    balance: str,
+    dtype: torch.dtype,
+) -> None:
+    _check_language_model(config, "plan_training")
+    sizes = {"microbatch": each.rows, "length": each.length, "target_length": each.target_length}
+    _check_counts(devices=devices, batch=batch, chunks=chunks, **sizes)
+    limit_dry_tokens(each.rows * max(each.length, each.target_length))
+    for name in "recompute", "sequence_parallel":
+        if getattr(each, name) not in (True, False):
+            raise ValueError(f"{name} is True or False, not {getattr(each, name)!r}")
+    _check_zero(zero)
+    check_balance(balance, None)
+    _check_dtype(dtype)
 
 
-def check_job(config: "PreTrainedConfig", families: tuple[str, ...], **counts: int) -> None:
+def check_decoding(config: Any, dtype: torch.dtype, **counts: int) -> None:
     family = getattr(config, "model_type", None)
-    if family not in families:
+    if family not in FAMILIES:
         raise ValueError(
-            f"this takes a transformers config of type {' or '.join(families)}, not {family or type(config).__name__}"
+            f"the decoder takes a transformers config of type {', '.join(FAMILIES)}, "
+            f"not {family or type(config).__name__}"
         )
+    _check_counts(**counts)
+    _check_dtype(dtype)
+    limit_model(config)
+
+
+def check_estimate(
+    config: Any, mesh: Mesh, schedule: Schedule, zero: int, tokens: int, dtype: torch.dtype
+) -> None:
+    _check_language_model(config, "estimate_memory")
+    _check_zero(zero)
+    _check_counts(tokens=tokens)
+    limit_dry_tokens(tokens)
+    _check_dtype(dtype)
+    if len(schedule.rows) != mesh["pp"].size:
+        raise ValueError(f"the schedule needs a row per pp rank, and has {len(schedule.rows)} for {mesh}")
+
+
+def _check_language_model(config: Any, who: str) -> None:
+    if auto_class_for(config) is None:
+        raise ValueError(
+            f"{who} takes the config of one of transformers' language models, not a {type(config).__name__}. "
+            "For any other model, use dry_run and replay."
+        )
+
+
+def _check_counts(**counts: int) -> None:
     for name, count in counts.items():
         if type(count) is not int or count < 1:
             raise ValueError(f"{name} is a whole number from 1 up, not {count!r}")
     limit_counts(**counts)
-    limit_model(config)
 
 
-def check_zero(zero: int) -> None:
-    if zero not in (0, 1):
+def _check_zero(zero: int) -> None:
+    if not isinstance(zero, int) or zero not in range(4):
+        raise ValueError(f"zero is a ZeRO stage from 0 to 3, not {zero!r}")
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
+        raise ValueError(f"dtype is a floating-point torch.dtype of 16 bits or more, not {dtype!r}")
+
+
+def check_pass(outline: Outline, each: Pass) -> None:
+    if each.recompute and not outline.model.supports_gradient_checkpointing:
         raise ValueError(
-            f"the planner prices ZeRO stages 0 and 1, not {zero!r}; estimate_memory sizes all four"
+            f"a {type(outline.model).__name__} cannot recompute its layers: leave out recompute=True"
         )
 
 
-def check_some_plan_fits(peaks: Sequence[int], memory: float) -> None:
-    """`peaks` has the bytes on each plan's fullest rank."""
+def check_stages(outline: Outline, stages: int) -> None:
+    layers = sum(len(stack.examples) for stack in outline.stacks)
+    if stages > layers + 1:  # a head may have a stage to itself
+        raise ValueError(f"{layers} layers cannot make {stages} stages")
+    if stages > 1 and why_no_stages(outline):
+        raise ValueError(why_no_stages(outline))
+
+
+def check_training_mesh(outline: Outline, mesh: Mesh, batch: int, microbatch: int, chunks: int) -> None:
+    """What can be seen without a dry run."""
+    config = outline.model.config.get_text_config()
+    most = getattr(config, "num_attention_heads", None) or config.hidden_size
+    if mesh["tp"].size > most:
+        raise ValueError(f"tp can be {most} at most, or a rank would have no head")
+    layers = sum(len(stack.examples) for stack in outline.stacks)
+    if mesh["pp"].size * chunks > layers:
+        raise ValueError(f"there can be {layers} stages at most, or one would have no layer")
+    if mesh[ROWS].size * microbatch > batch:
+        raise ValueError(
+            f"each replica needs a microbatch, and the batch has {batch // microbatch:,}: "
+            "use a larger batch or fewer devices"
+        )
+    check_stages(outline, mesh["pp"].size)
+
+
+def check_decoding_mesh(config: Config, mesh: Mesh) -> None:
+    if mesh["dp", "pp", "tp"].size != mesh.size:
+        raise ValueError(f"the decoder has no use for the ep or cp of {mesh}: use dp, pp and tp")
+    replica = Mesh(pp=mesh["pp"].size, tp=mesh["tp"].size)
+    check_split(replica, config.layers, config.heads, config.inner, config.vocabulary)
+
+
+def check_some_plan_fits(peaks: Sequence[int], memory: float, dropped: Mapping[Any, str]) -> None:
+    """`peaks` has the bytes on each plan's fullest rank, and `dropped` the reasons for the other meshes."""
     if not peaks:
-        raise ValueError(
-            "each replica needs a microbatch, and no mesh has so few replicas: use a larger batch or fewer devices"
-        )
+        reasons = [reason for reason, _ in Counter(dropped.values()).most_common(4)]
+        raise ValueError("no mesh can run this:\n- " + "\n- ".join(reasons))
     if min(peaks) > memory:
         raise ValueError(
             f"no mesh fits: the leanest needs {min(peaks) / 1e9:,.3g} GB a rank, and a device has "
             f"{memory / 1e9:,.3g} GB. Use more devices, or fewer or shorter rows at a time."
         )
-
-
-def check_estimate(config: "PreTrainedConfig", mesh: Mesh, schedule: Schedule, zero: int) -> None:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    is_neox = getattr(config, "model_type", None) == "gpt_neox"
-    if not is_neox and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
-        raise ValueError(
-            f"estimate_memory takes the config of one of transformers' causal language models, not a "
-            f"{type(config).__name__}. For T5, use plan_training."
-        )
-    if zero not in range(4):
-        raise ValueError(f"zero is a ZeRO stage from 0 to 3, not {zero!r}")
-    if len(schedule.rows) != mesh["pp"].size:
-        raise ValueError(f"the schedule needs a row per pp rank, and has {len(schedule.rows)} for {mesh}")
-
-
-def check_neox_estimate(config: "PreTrainedConfig", mesh: Mesh, schedule: Schedule, tokens: int) -> None:
-    if mesh["tp"].size > config.num_attention_heads or len(schedule.placement) > config.num_hidden_layers:
-        raise ValueError(
-            f"the model has only {config.num_attention_heads} heads and {config.num_hidden_layers} layers"
-        )
-    limit_model(config)
-    limit_counts(tokens=tokens)
-
-
-def check_dry_pass(mesh: Mesh, tokens: int, dtype: torch.dtype) -> None:
-    if type(tokens) is not int or tokens < 1:
-        raise ValueError(f"tokens is a whole number from 1 up, not {tokens!r}")
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
-        raise ValueError(f"dtype is a floating-point torch.dtype of 16 bits or more, not {dtype!r}")
-    limit_dry_tokens(tokens, mesh["cp"].size)
-
-
-def check_stages(model: nn.Module) -> None:
-    if cut_for(model) is cut_by_plan and not planned_order(model):
-        raise ValueError(
-            f'a {type(model).__name__} has no pp plan, so its stages are unknown: leave out "pp"'
-        )
-
-
-def check_recompute(model: nn.Module) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise ValueError(f"a {type(model).__name__} cannot recompute its layers: leave out recompute=True")
-
-
-def check_hardware(hardware: Any) -> None:
-    for name in "memory", "flops", "bandwidth", "efficiency", "per_server", "link_efficiency":
-        _check_positive(name, getattr(hardware, name))
-    for name in "float32_flops", "bandwidth_efficiency":
-        if getattr(hardware, name) is not None:
-            _check_positive(name, getattr(hardware, name))
-    for name in "launch", "kernel_overhead", "paging":
-        if not _is_duration(getattr(hardware, name)):
-            raise ValueError(f"{name} is a number of seconds from 0 up, not {getattr(hardware, name)!r}")
-    if not (isinstance(hardware.fusion, Real) and 0 <= float(hardware.fusion) <= 1):
-        raise ValueError(f"fusion is a share from 0 to 1, not {hardware.fusion!r}")
-    _check_link(hardware.inside)
-    _check_link(hardware.between)
-
-
-def _check_positive(name: str, value: Any) -> None:
-    if not (isinstance(value, Real) and float(value) > 0):
-        raise ValueError(f"{name} is a positive number, not {value!r}")
-
-
-def _is_duration(value: Any) -> bool:
-    return isinstance(value, Real) and 0 <= float(value) < math.inf
-
-
-def _check_link(link: object) -> None:
-    is_preset = isinstance(link, str) and link in LINKS
-    is_pair = isinstance(link, tuple) and len(link) == 2 and all(map(_is_duration, link))
-    if not (is_preset or is_pair):
-        raise ValueError(f"a link is one of {list(LINKS)}, or (alpha, beta); got {link!r}")

@@ -1,117 +1,136 @@
-"""A language model on the meta device, which costs no memory, and which of its layers are alike."""
+"""A model on the meta device, which costs no memory: its lists of layers, and which layers are alike."""
 
 import copy
 import functools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...policies.machinery.chains import Chain, chain_around, layer_ranges
-from ...policies.machinery.cuts import weights_of
-from .checks import check_stages
+from ...policies.machinery.chains import Chain, chain_around
 from .limits import limit_built_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
+class Stack(NamedTuple):
+    """A list of layers, with the modules around it. An encoder-decoder has two."""
+
+    name: str  # of the list
+    chain: Chain
+    examples: list[int]  # for each layer, the number of one like it among the first `kept`
+    kept: int
+
+
 @dataclass(frozen=True, eq=False)
 class Outline:
     model: Any
-    chain: Chain
-    examples: list[int]  # for each layer, the number of the first that is like it
-
-    def first_layers(self) -> list[str]:
-        """Enough to have one of each kind, and two at least, to show what layers share."""
-        return self.chain.layers[: max(2, max(self.examples) + 1)]
+    dtype: torch.dtype
+    stacks: list[Stack]
 
     def shortened(self) -> Any:
-        """A copy of the model with only those layers."""
-        name, _, _ = self.chain.layers[0].rpartition(".")
-        count = len(self.first_layers())
-        dropped = self.model.get_submodule(name)[count:]
+        """A copy of the model with only the layers that stand for the rest."""
+        dropped = [
+            layer for stack in self.stacks for layer in self.model.get_submodule(stack.name)[stack.kept :]
+        ]
         model = copy.deepcopy(self.model, {id(layer): nn.Identity() for layer in dropped})
-        del model.get_submodule(name)[count:]
+        for stack in self.stacks:
+            del model.get_submodule(stack.name)[stack.kept :]
         return model
 
-    def weights_of(self, stages: Sequence[int], ranges: Sequence[range]) -> set[nn.Parameter]:
-        """Of a rank that holds these stages. A tied weight comes once."""
-        names = [name for stage in stages for name in self.chain.modules_of(stage, ranges)]
-        return {*weights_of(self.model, names), *self._on_every_stage}
+    @functools.cached_property
+    def experts(self) -> int:
+        """In a layer. It is 0 for a dense model."""
+        weights = self.model.named_parameters()
+        return max(
+            (len(weight) for name, weight in weights if weight.ndim == 3 and "experts" in name), default=0
+        )
 
     @functools.cached_property
-    def _on_every_stage(self) -> list[nn.Parameter]:
-        return self.chain.other_weights(self.model)
-
-    @functools.cached_property
-    def examples_of_weights(self) -> dict[nn.Parameter, str]:
+    def example_of(self) -> dict[nn.Parameter, str]:
         """For each weight, the name of its like in the shortened model."""
-        return {weight: self._example_of(name) for name, weight in self.model.named_parameters()}
-
-    def _example_of(self, name: str) -> str:
-        layers, _, _ = self.chain.layers[0].rpartition(".")
-        if not name.startswith(f"{layers}."):
-            return name
-        number, _, rest = name.removeprefix(f"{layers}.").partition(".")
-        return f"{layers}.{self.examples[int(number)]}.{rest}"
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        for stack in self.stacks:
+            for layer, example in zip(stack.chain.layers, stack.examples):
+                for name, weight in self.model.get_submodule(layer).named_parameters():
+                    if names[weight] == f"{layer}.{name}":  # else it is tied to an earlier one
+                        names[weight] = f"{stack.name}.{example}.{name}"
+        return names
 
 
 def outline_of(config: "PreTrainedConfig", dtype: torch.dtype) -> Outline:
     """It is built once for each config, unless that changes."""
-    settings = json.dumps(vars(config), default=repr, skipkeys=True)
-    return _build(_Settings(type(config), settings, config), dtype)
-
-
-@functools.lru_cache(maxsize=64)
-def deal_layers(outline: Outline, stages: int, balance: str) -> list[range]:
-    """The numbers of each stage's layers, as `split_stages` deals them."""
-    if stages > 1:
-        check_stages(outline.model)
-    return layer_ranges(outline.model, outline.chain, stages, None, balance)
+    return _build(settings_of(config), dtype)
 
 
 @dataclass(frozen=True)
-class _Settings:
+class Settings:
+    """A config as a key for a cache."""
+
     kind: type
     text: str
     config: Any = field(compare=False)
 
 
-@functools.lru_cache(maxsize=4)
-def _build(settings: _Settings, dtype: torch.dtype) -> Outline:
-    from transformers import AutoModelForCausalLM
+def settings_of(config: "PreTrainedConfig") -> Settings:
+    return Settings(type(config), json.dumps(vars(config), default=repr, skipkeys=True), config)
 
+
+def auto_class_for(config: "PreTrainedConfig") -> Any:
+    """The class that gives it a language model's head, or None."""
+    import transformers
+
+    kind = type(config)
+    if getattr(config, "is_encoder_decoder", False):
+        has_one = kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return transformers.AutoModelForSeq2SeqLM if has_one else None
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForCausalLM if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+
+
+@functools.lru_cache(maxsize=16)
+def _build(settings: Settings, dtype: torch.dtype) -> Outline:
     config = copy.deepcopy(settings.config)
-    count = getattr(config.get_text_config(), "num_hidden_layers", 0)
-    limit_built_layers(count)
+    limit_built_layers(config.get_text_config())
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    chain = chain_around(model, _list_of_layers(model, count))
+        model = auto_class_for(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    sides = [model.get_encoder(), model.get_decoder()] if config.is_encoder_decoder else [model]
+    return Outline(
+        model.eval(), dtype, [_stack(model, side) for side in sides]
+    )  # in eval mode, it has no dropout
+
+
+def _stack(model: Any, side: nn.Module) -> Stack:
+    config = model.config.get_text_config()
+    layers = _list_of_layers(side, getattr(config, "num_hidden_layers", 0))
+    name = next(name for name, module in model.named_modules() if module is layers)
 
     # Such as `layer_types`, which says which layers get a sliding window's mask.
-    lists = [value for value in vars(config.get_text_config()).values() if isinstance(value, list)]
-    first: dict[str, int] = {}
-    examples = []
-    for number, name in enumerate(chain.layers):
-        own_settings = [values[number] for values in lists if len(values) == len(chain.layers)]
-        kind = repr([own_settings, _build_of(model.get_submodule(name))])
-        examples.append(first.setdefault(kind, number))
-    return Outline(model.eval(), chain, examples)  # in eval mode, it has no dropout
+    lists = [
+        value for value in vars(config).values() if isinstance(value, list) and len(value) == len(layers)
+    ]
+    kinds = [repr([[values[n] for values in lists], _build_of(layer)]) for n, layer in enumerate(layers)]
+    # The first layer and the last may do what no other does, so each stands only for itself.
+    examples = [0] + [kinds.index(kind, 1) for kind in kinds[1:]]
+    kept = min(max(examples) + 2, len(layers))
+    if kinds[kept - 1] == kinds[-1]:
+        examples[-1] = kept - 1
+    return Stack(name, chain_around(model, name), examples, kept)
 
 
-def _list_of_layers(model: nn.Module, count: int) -> str:
+def _list_of_layers(model: nn.Module, count: int) -> nn.ModuleList:
     """Of the lists with `count` entries, the one with the most weights. A few models count in another way."""
     lists = {
-        name: (len(module) == count, sum(weight.numel() for weight in module.parameters()))
-        for name, module in model.named_modules()
+        module: (len(module) == count, sum(weight.numel() for weight in module.parameters()))
+        for module in model.modules()
         if isinstance(module, nn.ModuleList) and len(module) > 0
     }
     if not lists:
-        raise ValueError(f"estimate_memory finds no list of layers in a {type(model).__name__}")
+        raise ValueError(f"the planner finds no list of layers in a {type(model).__name__}")
     return max(lists, key=lists.__getitem__)
 
 

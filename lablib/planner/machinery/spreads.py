@@ -1,9 +1,12 @@
 """How a call's ranks lie on the servers. A dry run's rank also stands for ranks whose groups lie less well."""
 
+import functools
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...comm import Event, Trace
+from ...comm import Axis, Event, Mesh, Trace
 
 
 class Spread(NamedTuple):
@@ -14,6 +17,22 @@ class Spread(NamedTuple):
     group: tuple[int, ...]
 
 
+def seating(group: Sequence[int], per_server: int) -> tuple[int, int, int]:
+    """How many servers the group is on, and the most and the fewest of its ranks on one of them."""
+    return _seating(group if isinstance(group, range) else tuple(group), per_server)
+
+
+@functools.lru_cache(maxsize=1024)
+def _seating(group: Sequence[int], per_server: int) -> tuple[int, int, int]:
+    skipped = 0
+    if isinstance(group, range) and len(group) > 4 * per_server:  # it may have millions, and repeats itself
+        periods = len(group) // per_server - 3
+        skipped = periods * min(group.step, per_server)
+        group = group[periods * per_server :]
+    members = Counter(rank // per_server for rank in group).values()
+    return skipped + len(members), max(members), min(members)
+
+
 def widest_spread(event: Event, trace: Trace, places: dict[int, int], per_server: int) -> Spread:
     """Of the event's group, and of those in which the ranks that `trace` stands for make the same call."""
     group = tuple(sorted(event.group or [trace.rank]))
@@ -22,8 +41,8 @@ def widest_spread(event: Event, trace: Trace, places: dict[int, int], per_server
 
 
 def _spread(group: tuple[int, ...], per_server: int) -> Spread:
-    members = Counter(rank // per_server for rank in group).values()
-    return Spread(len(members), max(members) - min(members), group)
+    servers, most, fewest = seating(group, per_server)
+    return Spread(servers, most - fewest, group)
 
 
 def _shifts(event: Event, group: tuple[int, ...], trace: Trace, places: dict[int, int]) -> list[int]:
@@ -36,3 +55,31 @@ def _shifts(event: Event, group: tuple[int, ...], trace: Trace, places: dict[int
     if event.op in ("send", "recv") or not is_an_axis:
         return []
     return [rank - rank // stride % size * stride - group[0] for rank in trace.stands_for]
+
+
+class Placing(NamedTuple):
+    """Enough of a mesh to price the messages inside a layer: one whose first ranks lie on the servers as its do."""
+
+    mesh: Mesh
+    ranks: range
+
+
+@functools.lru_cache(maxsize=1024)
+def placing_of(mesh: Mesh, per_server: int) -> Placing:
+    inner = {axis: mesh[axis].size for axis in ("ep", "pp", "cp", "tp")}
+    if inner["ep"] == 1:  # then stages are no different from replicas
+        inner["pp"] = 1
+    span = math.prod(inner.values())
+    copies = min(mesh.size, math.lcm(span, per_server)) // span  # after these, the servers' borders repeat
+    return Placing(Mesh((copies, *inner.values()), names=("dp", *inner)), range(copies * span))
+
+
+@functools.lru_cache(maxsize=1024)
+def group_of(axis: Axis) -> Sequence[int]:
+    """Rank 0 and its peers. Where they are evenly spaced, millions take no room."""
+    mesh = axis.mesh
+    dims = [dim for dim in axis.dims if mesh.shape[dim] > 1]
+    stride = math.prod(mesh.shape[max(dims) + 1 :])
+    if math.prod(mesh.shape[min(dims) :]) == stride * axis.size:
+        return range(0, stride * axis.size, stride)
+    return axis.ranks_of(0)

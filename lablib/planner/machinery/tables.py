@@ -1,4 +1,4 @@
-"""A replay as text, and the units in which it and the pictures give bytes and seconds."""
+"""A replay and a plan as text, and the units in which they and the pictures give bytes and seconds."""
 
 from typing import Any
 
@@ -35,6 +35,28 @@ def replay_table(run: Any) -> str:
         f"{'peak':<14}{format_bytes(run.peak):>9}  on rank {run.fullest.trace.rank}; {verdict} {limit}"
     )
     lines += [_row(kind, format_bytes(part), part, run.peak) for kind, part in run.held().items()]
+    return "\n".join(lines)
+
+
+def plan_line(plan: Any) -> str:
+    shape = " ".join(
+        f"{name}={n:<3}" for name, n in zip(plan.mesh.names or ("dp", "pp", "tp"), plan.mesh.shape)
+    )
+    memory = f"{plan.peak / 1e9:.3g} GB a rank" + ("" if plan.fits else " (too much)")
+    return (
+        f"<{shape} {memory}, {plan.latency * 1e3:,.1f} ms a step, {plan.throughput:,.0f} tokens/s, modelled>"
+    )
+
+
+def ranking_table(plans: Any) -> str:
+    """The plans, and then the meshes that were dropped. Those with one reason share a line."""
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for shape, reason in plans.dropped.items():
+        shapes.setdefault(reason, []).append(shape)
+    lines = [repr(plan) for plan in plans]
+    for reason, (first, *others) in shapes.items():
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"dropped {first}{more}: {reason}")
     return "\n".join(lines)
 
 
