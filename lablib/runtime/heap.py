@@ -36,7 +36,11 @@ class Heap:
             self._libc.malloc_trim(ctypes.c_size_t(0))
 
     def give_back_if_scarce(self) -> None:
-        """Memory is scarce once ranks like this one hold half as much as is still free."""
         with suppress(OSError, MemoryError, psutil.Error):  # a job may have used up this process's files
-            if self._keeps and 2 * self._ranks * psutil.Process().memory_info().rss > host.free_memory():
+            if self._keeps and self._is_scarce():
                 self.give_back()
+
+    def _is_scarce(self) -> bool:
+        """Do the ranks, if all are like this one, hold over half of what they could have?"""
+        held = self._ranks * psutil.Process().memory_info().rss
+        return held > host.free_memory() or any(2 * held > limit for limit in host.container_limits())

@@ -21,11 +21,16 @@ def cores() -> int:
 
 def free_memory() -> int:
     """In bytes. Inside a container the system reports the whole machine's, so heed the container's limit too."""
-    free = psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *container_limits()])
+
+
+def container_limits() -> list[int]:
+    """On memory, in bytes. Outside a container there are none."""
+    limits = []
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
-            free = min(free, int(Path(path).read_text()))
-    return free
+            limits.append(int(Path(path).read_text()))
+    return limits
 
 
 def check_room_for(size: int) -> None:
