@@ -23,6 +23,18 @@ def test_every_route_takes_every_kind_of_tensor(clusters, size, short_cut):
     clusters(size).run(run)
 
 
+@pytest.mark.parametrize("later", [False, True])
+def test_large_blocks_of_columns_are_gathered_whatever_their_widths(clusters, later):
+    def run():
+        whole = torch.arange(3.0 * shared.LIMIT).view(-1, 3).requires_grad_()
+        x = whole.split([2, 0, 1], 1)[rank()]
+        result = comm.all_gather(x, Mesh(3)[0], dim=1, sizes=[2, 0, 1], async_op=later)
+        result = result.wait() if later else result
+        return torch.equal(result, whole) and result.is_contiguous() and not result.requires_grad
+
+    assert clusters(3).run(run) == [True] * 3
+
+
 def test_a_large_message_keeps_every_bit_and_is_traced_as_written(two):
     def run():
         x = torch.arange(shared.LIMIT).to(torch.int16)  # as float16, many of these are NaNs

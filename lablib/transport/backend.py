@@ -116,6 +116,13 @@ def all_gather(x: Tensor, axis: Group, dim: int, sizes: Sequence[int], later: bo
             yield [dist.all_gather([_carrier(place) for place in places], _outgoing(mine), group, later)]
             return out
         del out, places
+    elif x.is_cpu and resized(x.shape, dim, max(sizes)).numel() * x.element_size() > _LARGE:
+        mine = _snapshot(x, later).detach().contiguous()
+        shapes = [resized(x.shape, dim, n) for n in sizes]
+        arrived = {i: x.new_empty(shape) for i, shape in enumerate(shapes) if i != axis.index}
+        del x
+        yield _swap_in_rounds(arrived, [mine] * axis.size, axis)
+        return concatenate([arrived.get(i, mine) for i in range(axis.size)], dim)
     # The backends want equal shapes: pad to the longest, and trim afterwards.
     if x.shape[dim] < max(sizes):
         padded = x.new_zeros(resized(x.shape, dim, max(sizes)))
