@@ -1,5 +1,9 @@
-"""`replay` on this machine's measured `Hardware`, against the clock of untraced steps. Nothing is fitted to them."""
+"""`replay` on this machine's measured `Hardware`, against the clock of untraced steps. Nothing is fitted to them.
 
+`python bench_replay.py [model ...]`
+"""
+
+import sys
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -12,9 +16,9 @@ import lablib
 from lablib import Cluster, Hardware, Mesh, Pipeline, Schedule, comm, measure_hardware, replay, trace
 from lablib.comm.ops import Allocation, Message, Operation, Release
 
-MODELS = {
-    "pythia-14m": ("EleutherAI/pythia-14m", {}),
-    "SmolLM2-135M, 4 layers": ("HuggingFaceTB/SmolLM2-135M-Instruct", {"num_hidden_layers": 4}),
+MODELS = {  # the repository, changes to its config, and the rounds to time
+    "pythia-14m": ("EleutherAI/pythia-14m", {}, 11),
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", {"num_hidden_layers": 4}, 5),
 }
 SPLITS = {
     "one rank": (Mesh(), 0),
@@ -23,7 +27,7 @@ SPLITS = {
     "pp=2": (Mesh(pp=2), 0),
     "ZeRO 3": (Mesh(dp=2), 3),
 }
-ROWS, LENGTH, ROUNDS = 2, 128, 3
+ROWS, LENGTH = 2, 128
 
 
 def training_step(config: transformers.PretrainedConfig, mesh: Mesh, zero: int) -> Callable[[], None]:
@@ -48,10 +52,11 @@ def training_step(config: transformers.PretrainedConfig, mesh: Mesh, zero: int) 
     return step
 
 
-def clock_and_record(config: transformers.PretrainedConfig) -> tuple[list[Hardware], list, list]:
+def clock_and_record(config: transformers.PretrainedConfig, rounds: int) -> tuple[list[Hardware], list, list]:
     """On both ranks. A mesh of one runs on each, so that both cores are as busy as when they were measured.
 
-    A shared machine's speed drifts, so each round measures it anew, and then times every split.
+    A shared machine's speed drifts, so each round measures it anew, and then times every split. The first round
+    only warms up: a rank's memory is still growing.
     """
     steps = [training_step(config, mesh, zero) for mesh, zero in SPLITS.values()]
     traces = []
@@ -61,10 +66,10 @@ def clock_and_record(config: transformers.PretrainedConfig) -> tuple[list[Hardwa
             step()
         traces.append(recorded)
     machines, times = [], []
-    for _ in range(ROUNDS):
+    for _ in range(1 + rounds):
         machines.append(measure_hardware())
         times.append([comm.barrier(Mesh(2)[0]) or seconds(step) for step in steps])
-    return machines, traces, times
+    return machines[1:], traces, times[1:]
 
 
 def long_trace(operations: int) -> comm.Trace:
@@ -82,9 +87,10 @@ def long_trace(operations: int) -> comm.Trace:
 if __name__ == "__main__":
     heading("Replay: modelled time over measured")
     with Cluster(2, device="cpu", quiet=True) as cluster:
-        for name, (repository, changes) in MODELS.items():
+        for name in sys.argv[1:] or MODELS:
+            repository, changes, rounds = MODELS[name]
             config = transformers.AutoConfig.from_pretrained(repository, **changes)
-            (machines, _), traces, times = zip(*cluster.run(clock_and_record, config))
+            (machines, _), traces, times = zip(*cluster.run(clock_and_record, config, rounds))
             steps = torch.tensor(times).amax(0).T  # for each split, the slower rank's time in each repeat
             for split, pair, taken in zip(SPLITS, zip(*traces), steps.tolist()):
                 ratio = median(replay(pair, here).seconds / clock for here, clock in zip(machines, taken))

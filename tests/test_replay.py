@@ -132,6 +132,16 @@ def test_a_cpu_hides_no_message_and_pays_for_the_pages_of_large_tensors():
     assert spent(replay(traced(0, *tensors), cpu)) == {"memory": 1 << 26}
 
 
+def test_a_cpu_copies_a_product_s_operands_and_reads_small_messages_in_shared_memory():
+    cpu = unit(synchronous=True, inside=(100, 1))
+    assert spent(replay(traced(0, work(5, 2), work(1, 3)), cpu)) == {"arithmetic": 5 + 2, "memory": 3}
+    small = dataclasses.replace(call("all_reduce", 4, [0, 1]), shared_memory=True)
+    assert spent(replay(traced(0, small, stands_for=(1,)), cpu)) == {"messages": 2 * 4}
+    assert spent(replay(traced(0, small, stands_for=(1,)), unit(inside=(100, 1)))) == {
+        "messages": 2 * 100 + 4
+    }
+
+
 @pytest.mark.parametrize("op, group, peer", [("broadcast", [0, 1, 2], 0), ("send", [0, 3], 3)])
 def test_a_stand_in_pays_for_the_group_that_is_worst_placed(op, group, peer):
     def seconds(replicas):

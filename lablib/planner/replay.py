@@ -61,7 +61,8 @@ class Rank:
 
     def __init__(self, trace: Trace, calls: list[Call], hardware: Hardware, ready: list[Call]) -> None:
         self.hardware = hardware
-        self.kernel = functools.cache(hardware.kernel)  # each microbatch repeats the same operations
+        kernel = functools.partial(cpu_kernel, hardware) if hardware.synchronous else hardware.kernel
+        self.kernel = functools.cache(kernel)  # each microbatch repeats the same operations
         self.ready = ready
         self.host = 0.0  # when the host can launch again
         self.device = 0.0  # when the device has done all that it was given
@@ -123,6 +124,8 @@ class Rank:
         """A tensor can leave once the device has computed it. The last rank to come makes the call ready."""
         if event.op == "recv" and not call.needs_receiver:
             return
+        if self.hardware.synchronous and event.shared_memory:  # each rank only reads the others' tensors
+            call.seconds = {"inside": self.hardware.seconds(0, event.nbytes * len(event.group))}
         call.ready = max(call.ready, self.device)
         call.missing -= 1
         if call.missing == 0:
@@ -147,3 +150,11 @@ class Rank:
         self.timeline.lateness.add(self.device, all_came, event)
         self.timeline.stalls.add(self.device, call.end, event)
         self.device = call.end
+
+
+def cpu_kernel(hardware: Hardware, op: Operation) -> tuple[float, str]:
+    """A CPU copies a product's operands into blocks that fit its cache, and does no arithmetic meanwhile."""
+    seconds, bound = hardware.kernel(op)
+    if bound == "arithmetic":
+        seconds += hardware.seconds(0, op.read + op.written)
+    return seconds, bound

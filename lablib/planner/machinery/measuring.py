@@ -18,7 +18,8 @@ from ...sharding.machinery.link_timing import Sample, measure
 from ...transport import world
 from ..hardware import LARGE_BLOCK, Hardware
 
-_ROUNDS = 8
+_ROUNDS = 10
+_WARM_UP = 2  # of those
 _MESSAGES = 1 << 12, 1 << 21, 1 << 24  # bytes
 Probe = tuple[Callable[[], object], float]  # some work, and its flops, bytes or launches
 
@@ -85,14 +86,15 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _rates(probes: list[Probe], everyone: Axis) -> list[float]:
-    """Medians, since a step is too long to run at a probe's best. The first round only warms up."""
+    """A step is too long to run at a probe's best, and keeps waiting for whichever rank is slowest just then."""
     rounds = []
     for _ in range(_ROUNDS):
         comm.barrier(everyone)
         rounds.append([_seconds(work) / amount for work, amount in probes])
-    own = torch.tensor(rounds[1:], dtype=torch.float64, device=world.device())
-    medians = comm.all_reduce(own, everyone, op="mean").median(0).values
-    return [1 / seconds for seconds in medians.tolist()]
+    own = torch.tensor(rounds[_WARM_UP:], dtype=torch.float64, device=world.device())
+    slowest = comm.all_reduce(own, everyone, op="max")
+    means = slowest.sort(0).values[:-1].mean(0)  # the worst round may be a mishap
+    return [1 / seconds for seconds in means.tolist()]
 
 
 def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -109,7 +111,7 @@ def _products(dtype: torch.dtype) -> Probe:
     width = 64
     while True:
         work = _linear_layer(width, dtype)
-        if width == 4096 or min(_seconds(work), _seconds(work)) > 0.03:
+        if width == 4096 or min(_seconds(work), _seconds(work)) > 0.015:
             return work, 3 * 2 * 2 * width**3
         width *= 2
 
@@ -182,8 +184,6 @@ def _links(per_server: int) -> tuple[str | tuple[float, float], str | tuple[floa
 
 
 def _link(samples: list[Sample], mesh: Mesh, axis: int) -> tuple[float, float]:
-    """One alpha and beta for all collectives, from the route that each size would take."""
-    along = sorted((sample for sample in samples if sample.axis == axis), key=lambda s: s.shared_memory)
-    taken = {(sample.op, sample.nbytes): sample for sample in along}
-    fits = fit_links(list(taken.values()), mesh)
+    """One alpha and beta for all collectives, through the backend. A replay prices shared memory by itself."""
+    fits = fit_links([sample for sample in samples if sample.axis == axis and not sample.shared_memory], mesh)
     return statistics.median(fit.alpha for fit in fits), statistics.median(fit.beta for fit in fits)
