@@ -41,6 +41,8 @@ EQUIVALENT = {
     "look_up": ["range(1, len(text)) -> range(0, len(text))"],
     # A tensor of ids is taken for a list.
     "check_rows": ["logits[row].argmax(1).tolist() -> logits[row].argmax(1)"],
+    # If all the computing starts later, as much is exposed.
+    "exposed_seconds": ["device = 0 -> device = 1"],
     # In the second all-reduce, all ranks but the winner offer 0.
     "split_argmax": ["op='max' -> op='sum'"],
 }
