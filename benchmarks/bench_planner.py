@@ -1,4 +1,4 @@
-"""The planner's time for each mesh of two ranks, against the clock. Only the run on one rank is used to fit it."""
+"""How quick the planner is, and its time for each mesh of two ranks against the clock, fitted only on one rank."""
 
 import dataclasses
 import statistics
@@ -7,10 +7,11 @@ from functools import partial
 
 import torch
 import transformers
+from bench_dry_run import LLAMA_70B
 from common import heading, report, seconds
 
 import lablib
-from lablib import Cluster, Decoder, Hardware, Mesh, Pipeline, Schedule, comm, split_stages
+from lablib import Cluster, Decoder, Hardware, Mesh, Pipeline, Schedule, comm, split_stages, widgets
 
 NEOX = transformers.GPTNeoXConfig(
     vocab_size=2048, hidden_size=512, num_attention_heads=8, intermediate_size=2048, num_hidden_layers=4
@@ -64,7 +65,27 @@ def rates() -> dict[str, float]:
     }
 
 
+def speed() -> None:
+    heading("Planner: a 70B Llama on 4,096 devices")
+    job = {"batch": 2048, "length": 4096, "zero": 1}
+    first = seconds(lambda: lablib.plan_training(LLAMA_70B, 4096, **job))
+    report("the first ranking, with its dry runs", [first], "s", at_most=15)
+    explorer = widgets.planner_explorer(LLAMA_70B, 4096, **job)
+    moves = {
+        "hardware": ["H200", "B200", "MI300X", "H100"],
+        "devices": [2048, 1024, 512, 4096],
+        "batch": [4096, 1024, 512, 2048],
+        "zero": [0, 2, 3, 1],
+        "chunks": [2, 3, 4, 1],
+        "balance": ["cost", "layers"],
+    }
+    for name, values in moves.items():
+        taken = [seconds(partial(setattr, explorer.controls[name], "value", value)) for value in values]
+        report(f"the slowest move of {name}", [max(taken) * 1e3], "ms", at_most=300)
+
+
 if __name__ == "__main__":
+    speed()
     heading("Planner: modelled time over measured, after fitting `efficiency` on one rank")
     sizes = {"batch": BATCH, "length": LENGTH, "dtype": torch.float32}
     pythia = transformers.AutoConfig.from_pretrained(PYTHIA)

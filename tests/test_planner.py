@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import saved_neox, tiny_neox, token_ids
 from models import bytes_by_axis, measure_training
-from planned_models import tiny_config
+from planned_models import planned_families, tiny_config, tiny_model
 from transformers import BertConfig, GPTNeoXConfig, MixtralConfig, T5Config, T5ForConditionalGeneration
 
 from lablib import HARDWARE, Decoder, Hardware, Mesh, Schedule, plan_decoding, plan_training, trace, widgets
@@ -223,6 +223,22 @@ def test_a_model_with_experts_is_planned_over_ep_too():
     plans = plan_training(tiny_config(MixtralConfig), 2, batch=2, length=8)
     assert {plan.mesh.shape for plan in plans} == {(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)}
     assert all((plan.times["ep"] > 0) == (plan.mesh["ep"].size > 1) for plan in plans)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_every_family_is_planned_or_refused():
+    unplanned = {}
+    for name in planned_families():
+        try:
+            plans = plan_training(tiny_model(name).config, 2, batch=2, length=16, dtype=torch.float32)
+        except ValueError as error:
+            unplanned[name] = str(error)
+            continue
+        assert all(plan.latency > 0 and plan.peak > 0 for plan in plans), name
+        unplanned |= {(name, shape): reason for shape, reason in plans.dropped.items() if shape[-1] == 2}
+    print(*(f"{k}: {v[:230]}" for k, v in unplanned.items()), sep="\n")
+    assert len(unplanned) < 0.1 * len(planned_families()), unplanned
 
 
 def test_bad_input_is_explained():

@@ -36,6 +36,8 @@ show_source(rules.linear, rules.softmax, strategies.strategy_for, twins.attentio
 show_source(Step._layer, Cache.inherit, sampling.draw, loop.through_the_stages, kernels.choose_kernels)
 assert kernels.__file__.endswith("lablib/kernels/__init__.py")
 """
+# The planner used to send all of an all-reduce's bytes between servers, and not an eighth of them.
+CORRECTED = "assert plans[1, 1, 16].latency > 3 * plans[1, 2, 8].latency"
 NOTEBOOKS = [
     "00_start_here",
     "01_sharding_specs/01_ranks_and_collectives",
@@ -106,5 +108,7 @@ def test_a_released_notebook_runs_to_its_end(released_labs, name, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     path = released_labs / f"{name}.ipynb"
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:  # the one claim that rested on a wrong result: see docs/install.md
+        cell.source = cell.source.replace(CORRECTED, CORRECTED.replace("> 3 *", "> 1.5 *"))
     where = {"metadata": {"path": str(path.parent)}}
     nbclient.NotebookClient(notebook, store_widget_state=False, resources=where).execute()
