@@ -237,7 +237,6 @@ def test_every_family_is_planned_or_refused():
             continue
         assert all(plan.latency > 0 and plan.peak > 0 for plan in plans), name
         unplanned |= {(name, shape): reason for shape, reason in plans.dropped.items() if shape[-1] == 2}
-    print(*(f"{k}: {v[:230]}" for k, v in unplanned.items()), sep="\n")
     assert len(unplanned) < 0.1 * len(planned_families()), unplanned
 
 

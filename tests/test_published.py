@@ -10,7 +10,9 @@ from lablib import HARDWARE
 
 @pytest.fixture(scope="module")
 def fitting():
-    spec = importlib.util.spec_from_file_location("fit", Path(__file__).parents[1] / "tools" / "fit_hardware.py")
+    spec = importlib.util.spec_from_file_location(
+        "fit", Path(__file__).parents[1] / "tools" / "fit_hardware.py"
+    )
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(".")  # so that what the script adds is undone
@@ -21,7 +23,9 @@ def fitting():
 def test_the_presets_model_decoding_and_the_small_model_on_one_server(fitting):
     """The capstone has all the runs."""
     runs = fitting.published_runs()
-    chosen = [run for run in runs if run.task == "decoding" or "dp=8, pp=1, tp=1), microbatch 1" in run.setting]
+    chosen = [
+        run for run in runs if run.task == "decoding" or "dp=8, pp=1, tp=1), microbatch 1" in run.setting
+    ]
     assert len(chosen) == 18
     for run in chosen:
         ours = run.model(run.hardware)
@@ -34,7 +38,9 @@ def test_the_presets_model_decoding_and_the_small_model_on_one_server(fitting):
 def test_the_presets_are_what_the_script_fits(fitting):
     for name, fitted in fitting.fit_both(fitting.published_runs()).items():
         for constant in fitting.CONSTANTS:
-            assert getattr(HARDWARE[name], constant) == pytest.approx(getattr(fitted, constant), rel=0.03), constant
+            assert getattr(HARDWARE[name], constant) == pytest.approx(getattr(fitted, constant), rel=0.03), (
+                constant
+            )
 
 
 @pytest.mark.full

@@ -73,8 +73,15 @@ def dry_run(fn: Callable[..., T], mesh: Mesh, /, *args: Any, **kwargs: Any) -> l
 def one_dry_rank(rank: int, size: int) -> Iterator[None]:
     """Inside, this thread is one rank of a dry run, and takes all the others to be like it."""
     as_that_rank = pretend.as_rank(rank, size)
-    with _caller_set_aside(), without_dispatch_modes(), _as_a_new_process(), as_that_rank, shapes_only():
-        yield
+    # A collection of these few objects alone would bring the next one of all forward, to stall a widget's move.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with _caller_set_aside(), without_dispatch_modes(), _as_a_new_process(), as_that_rank, shapes_only():
+            yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _check_arguments(fn: object, mesh: object) -> None:

@@ -33,7 +33,8 @@ class Census:
     """It holds all that it has found, so drop it soon."""
 
     def __init__(self) -> None:
-        gc.collect()  # or what is counted would depend on when Python last collected
+        if gc.isenabled():
+            gc.collect()  # or what is counted would depend on when Python last collected
         found = _instances_of((Tensor, nn.Module, Optimizer))
         self._is_ours = _owner_test()
         self.tensors = [thing for thing in found if issubclass(type(thing), Tensor)]

@@ -10,7 +10,6 @@ from torch import nn
 
 from ...models.t5_pipeline import place_t5_layers, sizes_by_cost
 from ...policies.machinery.chains import layer_ranges
-from ...policies.machinery.cuts import weights_of
 from .outline import Outline, Stack
 
 
@@ -70,11 +69,11 @@ def _cuts(outline: Outline, count: int, balance: str) -> Iterator[_Cut]:
         yield from _cuts_of_t5(outline, count, balance)
     else:
         (stack,) = outline.stacks
-        everywhere = stack.chain.other_weights(model)
+        everywhere = _on_every_stage(outline)
         ranges = layer_ranges(model, stack.chain, count, None, balance)
         for stage, layers in enumerate(ranges):
             parts = _parts(stack, layers, stage == 0, stage == count - 1)
-            weights = weights_of(model, stack.chain.modules_of(stage, ranges))
+            weights = _weights_in(outline, stack.chain.modules_of(stage, ranges))
             yield _Cut(parts, (parts[-1],), everywhere + weights)
 
 
@@ -103,7 +102,21 @@ def _cuts_of_t5(outline: Outline, count: int, balance: str) -> Iterator[_Cut]:
                 names.append("lm_head")
             parts = _parts(stack, layers, is_first, is_last)
             passed_on = (f"after {encoder.name}",) if stack is decoder else ()
-            yield _Cut(parts, (parts[-1], *passed_on), weights_of(model, names))
+            yield _Cut(parts, (parts[-1], *passed_on), _weights_in(outline, names))
+
+
+def _weights_in(outline: Outline, names: list[str]) -> list[nn.Parameter]:
+    return [weight for name in names for weight in _weights_of(outline, name)]
+
+
+@functools.lru_cache(maxsize=4096)  # a search deals the same modules out many times
+def _weights_of(outline: Outline, name: str) -> list[nn.Parameter]:
+    return list(outline.model.get_submodule(name).parameters())
+
+
+@functools.lru_cache(maxsize=16)
+def _on_every_stage(outline: Outline) -> list[nn.Parameter]:
+    return outline.stacks[0].chain.other_weights(outline.model)
 
 
 def _parts(stack: Stack, layers: range, is_first: bool, is_last: bool) -> list[str]:
