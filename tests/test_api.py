@@ -56,6 +56,7 @@ DOCUMENTED = {
     "lablib.comm.LINKS[]": ["alpha", "beta"],
     "lablib.comm.Trace.regions[]": ["end", "name", "start"],
     "lablib.estimate_memory()": ["activations", "gradients", "optimizer", "weights"],
+    "lablib.plan_decoding()": ["dropped"],
     "lablib.verify()": ["cause", "first", "passed"],
     "lablib.widgets.draw()": ["png"],
     "lablib.widgets.layout_explorer()": ["controls", "picture"],
@@ -79,7 +80,7 @@ def examples(clusters):
     pipeline.step(x, target=x)
 
     neox = GPTNeoXConfig(num_hidden_layers=1)
-    deployment = lablib.plan_decoding(neox, 1, batch=1, length=1)[0]
+    plans = lablib.plan_decoding(neox, 1, batch=1, length=1)
     decoder = lablib.Decoder.from_pretrained("EleutherAI/pythia-14m", kernels="torch")
     explorer = widgets.layout_explorer()
     with lablib.trace() as record, record.region("all"):
@@ -90,7 +91,7 @@ def examples(clusters):
         "lablib.Decoder.new_batch()": decoder.new_batch(1, 1),
         "lablib.Decoder.share": decoder.share,
         "lablib.Decoder.tokenizer": decoder.tokenizer,
-        "lablib.Deployment.memory[]": deployment.memory[0],
+        "lablib.Deployment.memory[]": plans[0].memory[0],
         "lablib.FeatureParallelEmbedding": lablib.FeatureParallelEmbedding(2, 2, mesh["tp"]),
         "lablib.Pipeline": pipeline,
         "lablib.Pipeline.spans[]": pipeline.spans[0],
@@ -104,6 +105,7 @@ def examples(clusters):
         "lablib.comm.LINKS[]": lablib.comm.LINKS["nvlink"],
         "lablib.comm.Trace.regions[]": record.regions[0],
         "lablib.estimate_memory()": lablib.estimate_memory(neox, mesh, tokens=1),
+        "lablib.plan_decoding()": plans,
         "lablib.verify()": findings,
         "lablib.widgets.draw()": widgets.draw(mesh),
         "lablib.widgets.layout_explorer()": explorer,

@@ -1,7 +1,9 @@
 """The planner against live ranks in bytes and memory, and against known figures. Clocks are for the benchmark."""
 
 import dataclasses
+import gc
 import math
+import pickle
 from unittest import mock
 
 import pytest
@@ -9,7 +11,14 @@ import torch
 from helpers import saved_neox, tiny_neox, token_ids
 from models import bytes_by_axis, measure_training
 from planned_models import planned_families, tiny_config, tiny_model
-from transformers import BertConfig, GPTNeoXConfig, MixtralConfig, T5Config, T5ForConditionalGeneration
+from transformers import (
+    BertConfig,
+    GPTNeoXConfig,
+    LlamaConfig,
+    MixtralConfig,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from lablib import HARDWARE, Decoder, Hardware, Mesh, Schedule, plan_decoding, plan_training, trace, widgets
 from lablib.decoder.cache import PagedCache
@@ -223,6 +232,19 @@ def test_a_model_with_experts_is_planned_over_ep_too():
     plans = plan_training(tiny_config(MixtralConfig), 2, batch=2, length=8)
     assert {plan.mesh.shape for plan in plans} == {(2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)}
     assert all((plan.times["ep"] > 0) == (plan.mesh["ep"].size > 1) for plan in plans)
+
+
+def test_a_plan_depends_on_none_of_the_callers_settings():
+    """Each config differs in a field that costs nothing, so that none is remembered from another."""
+
+    def plan(**changes):
+        return plan_training(tiny_config(LlamaConfig, **changes), 1, batch=1, length=8, dtype=torch.float32)
+
+    expected = plan(bos_token_id=3)
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        assert plan(bos_token_id=4) == expected
+    assert plan(attn_implementation="flash_attention_2") == expected
+    assert gc.isenabled() and pickle.loads(pickle.dumps(expected)).dropped == {}
 
 
 @pytest.mark.full

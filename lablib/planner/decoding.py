@@ -17,7 +17,7 @@ from .machinery.meshes import given_mesh, meshes_of
 from .machinery.outline import settings_of
 from .machinery.recipes import decoding_code
 from .memory import Memory
-from .timing import Seconds, pass_seconds, send_seconds
+from .timing import Seconds, divide_up, pass_seconds, send_seconds
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -71,7 +71,7 @@ def price_decoding(service: Service, hardware: Hardware, mesh: Mesh) -> Deployme
     # Microbatches keep all stages busy, but each reads the weights again. So try with and without.
     options = []
     for microbatches in sorted({1, min(len(stages), service.batch)}):
-        feed = Feed(rows=-(-service.batch // microbatches), new=1, length=service.length)
+        feed = Feed(rows=divide_up(service.batch, microbatches), new=1, length=service.length)
         seconds = timed(feed)
         slowest = max(seconds, key=_total)
         # A token must pass every stage before the next can start, and every stage must serve all microbatches.

@@ -1,5 +1,6 @@
 """What replicas cost: the messages that average their gradients, under each stage of ZeRO, and the update."""
 
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -92,6 +93,7 @@ class Replicated:
             return 0
         return share_of(weight, self.mesh) if self.zero else weight.numbers
 
+    @functools.cached_property
     def updating(self) -> int:
         """The bytes that the update adds: gradients in float32. At stage 1, the whole ones have gone by then."""
         nbytes = 0
@@ -102,6 +104,7 @@ class Replicated:
                 nbytes -= count * weight.itemsize * (weight.numbers - self.updated(weight))
         return nbytes
 
+    @functools.cached_property
     def gathered(self) -> int:
         """The bytes that stages 2 and 3 hold whole: two layers' gradients, and at stage 3 their weights too."""
         if self.zero < 2 or self.mesh[REPLICAS].size == 1:

@@ -1,7 +1,6 @@
 """From recorded parts to seconds: replay each part once, add up a stage's, and put the stages in a pipeline."""
 
 import functools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ..comm import Mesh
@@ -18,13 +17,13 @@ Seconds = dict[str, float]  # by cause: "kernels", "launches", or the axis of a 
 def pass_seconds(parts: Iterable[tuple[Part, int]], hardware: Hardware, mesh: Mesh) -> Seconds:
     """A microbatch in these parts, each run so many times. The host runs ahead, so the slower of the two decides."""
     placing = placing_of(mesh, hardware.per_server)
-    seconds: Counter[str] = Counter()
+    seconds: Seconds = {}
     for part, count in parts:
         for cause, each in _replayed(part, hardware, placing).items():
-            seconds[cause] += count * each  # type: ignore[assignment]
+            seconds[cause] = seconds.get(cause, 0) + count * each
     host = seconds.pop("host")
-    seconds["launches"] = max(0, host - seconds.total())
-    return seconds  # type: ignore[return-value]
+    seconds["launches"] = max(0, host - sum(seconds.values()))
+    return seconds
 
 
 @functools.lru_cache(maxsize=4096)  # most meshes share their parts
@@ -80,3 +79,8 @@ def pipeline_seconds(
         ends.append(before + turns * own + idle)
         before += own
     return filling + max(ends)
+
+
+def divide_up(count: int, parts: int) -> int:
+    """The quotient, rounded up. It is exact for counts too large for a float."""
+    return (count + parts - 1) // parts

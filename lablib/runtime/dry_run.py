@@ -7,7 +7,7 @@ import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -77,11 +77,19 @@ def one_dry_rank(rank: int, size: int) -> Iterator[None]:
     collects = gc.isenabled()
     gc.disable()
     try:
-        with _caller_set_aside(), without_dispatch_modes(), _as_a_new_process(), as_that_rank, shapes_only():
+        with _caller_set_aside(), without_dispatch_modes(), _as_a_new_process(), as_that_rank, _plain_cpu():
             yield
     finally:
         if collects:
             gc.enable()
+
+
+@contextmanager
+def _plain_cpu() -> Iterator[None]:
+    """What is recorded here is remembered, so it must not depend on the caller's default device or autocast."""
+    on_the_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with on_the_cpu, torch.autocast("cpu", enabled=False), shapes_only():
+        yield
 
 
 def _check_arguments(fn: object, mesh: object) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...policies.machinery.chains import Chain, chain_around
+from ...transport.transformers_internals import attention_of, set_attention
 from .limits import limit_built_layers
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ def auto_class_for(config: "PreTrainedConfig") -> Any:
 def _build(settings: Settings, dtype: torch.dtype) -> Outline:
     config = copy.deepcopy(settings.config)
     limit_built_layers(config.get_text_config())
+    if attention_of(config) not in (None, "eager"):  # a dry run has one fused attention, to stand for all
+        set_attention(config, "sdpa")
     with torch.device("meta"):
         model = auto_class_for(config).from_config(config, dtype=dtype, trust_remote_code=False)
     sides = [model.get_encoder(), model.get_decoder()] if config.is_encoder_decoder else [model]

@@ -29,6 +29,9 @@ class Part:
     backward: list[Op] = field(default_factory=list)
     output: int = 0
     kept: int = 0  # from the forward pass until its own backward pass
+    # The most that memory rises above where it stood when the pass through this part began.
+    forward_rise: int = 0
+    backward_rise: int = 0
 
     @functools.cached_property
     def flops(self) -> int:
@@ -48,10 +51,6 @@ class Part:
             if type(op) is Message and self.events[op.event].op != "recv":
                 sent[axis_of(self.events[op.event].group, self.mesh)] += self.events[op.event].nbytes
         return sent
-
-    # The most that memory rises above where it stood when the pass through this part began.
-    forward_rise: int = 0
-    backward_rise: int = 0
 
     def trace_on(self, mesh: Mesh, ranks: Sequence[int]) -> Trace:
         """As rank 0 of a larger mesh would record it, standing for the other `ranks`."""

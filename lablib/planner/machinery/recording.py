@@ -55,6 +55,9 @@ class Recording:
     weights: dict[str, Weight]
     splits_logits: bool
 
+    def output_of(self, parts: Sequence[str]) -> int:
+        return sum(self.parts[name].output for name in parts)
+
 
 def record(outline: Outline, mesh: Mesh, each: Pass, rank: int = 0) -> Recording:
     """It is made once for each way to split a layer. A refusal is a ValueError, and is remembered too."""
