@@ -135,6 +135,7 @@ def assert_trained_as_by_one_process(folder, start, steps, train="self_attn"):
     )  # a step moves a weight by 3e-4
 
 
+@pytest.mark.full
 def test_smollm_resumes_on_another_mesh_and_ends_where_one_process_does(four, tiny_llama, tmp_path, capsys):
     common = [tmp_path, "--model", tiny_llama]
     with torchrun(SMOLLM, *common, "--steps=2", "--tp=2", "--sequence-parallel") as job:
