@@ -3,6 +3,7 @@
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -184,7 +185,7 @@ def test_a_config_that_changes_is_read_again():
     before = estimate_memory(config, Mesh(), tokens=8).weights
     config.vocab_size += 1
     with torch.no_grad():
-        after = estimate_memory(config, Mesh(), tokens=8)
+        after = estimate_memory(config, Mesh(), tokens=np.int64(8))
     assert after.weights == before + 2 * 4 * config.hidden_size and after.activations > 0
 
 

@@ -187,6 +187,13 @@ def test_a_prompt_costs_its_arithmetic_once_whatever_the_batch():
     assert plan_training(NEOX_20B, 8, batch=8, length=2048)[0].first_token is None
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_decoding_in_one_byte_holds_half_as_much(dtype):
+    job = {"batch": 4, "length": 100, "mesh": Mesh(tp=2)}
+    (narrow,), (usual,) = (plan_decoding(NEOX_20B, 2, dtype=each, **job) for each in (dtype, torch.bfloat16))
+    assert 2 * narrow.peak == usual.peak and narrow.latency < usual.latency
+
+
 def test_an_axis_is_fast_only_if_it_stays_in_a_server():
     def fast(*shape):
         return [beta < 1e-11 for beta in HARDWARE["H100"].mesh(*shape).beta]

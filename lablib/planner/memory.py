@@ -57,7 +57,7 @@ def estimate_memory(
 
     # The model's own code says how its weights are split, and what its layers save.
     outline = outline_of(config, dtype)
-    each = Pass(1, tokens, tokens, bool(recompute), bool(sequence_parallel))
+    each = Pass(1, int(tokens), int(tokens), bool(recompute), bool(sequence_parallel))
     check_pass(outline, each)
     check_stages(outline, len(schedule.placement))
     load = deal(outline, schedule.placement, balance)[position]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ def check_decoding(config: Any, dtype: torch.dtype, **counts: int) -> None:
             f"not {family or type(config).__name__}"
         )
     _check_counts(**counts)
-    _check_dtype(dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype is a torch.dtype, such as torch.bfloat16, not {dtype!r}")
     limit_model(config)
 
 
@@ -57,7 +59,7 @@ def check_estimate(
 ) -> None:
     _check_language_model(config, "estimate_memory")
     _check_zero(zero)
-    _check_counts(tokens=tokens)
+    _check_counts(tokens=int(tokens) if isinstance(tokens, Integral) else tokens)
     limit_dry_tokens(tokens)
     _check_dtype(dtype)
     if len(schedule.rows) != mesh["pp"].size:
