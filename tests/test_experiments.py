@@ -17,7 +17,7 @@ from notebooks import (
     with_constants,
 )
 
-SAMPLE = {"2.1-again", "2.3-RANKS=2"}  # the rest is for make test-full
+SAMPLE = {"2.1-again"}  # the rest is for make test-full
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=number)
 
 

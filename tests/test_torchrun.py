@@ -75,6 +75,7 @@ def axes_that_split_weights(mesh):
     return {axis for axis in (0, 1) if any(str(axis) in str(spec) for spec in specs)}
 
 
+@pytest.mark.full
 def test_two_hosts_decode_trace_and_calibrate(hosts, four, tmp_path):
     saved_neox(tmp_path / "model")
     tokens, logits = four.run(jobs.decode, tmp_path / "model")[0]

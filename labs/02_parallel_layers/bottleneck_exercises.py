@@ -72,8 +72,6 @@ def _judge_tokens(tokens, width, ratio):
         return "some number of tokens is enough here." if is_possible else None
     if not is_possible:
         return "no number is enough: each token's own bytes take at least as long as its arithmetic."
-    if isinstance(tokens, bool) or tokens != int(tokens):
-        return "it should give a whole number."
     if not _is_enough(tokens, width, ratio):
         if _is_enough(tokens + 1, width, ratio):
             return "the bytes still take a little longer: round up."
@@ -88,6 +86,7 @@ enough_tokens = Puzzle(
     solutions=SOLUTIONS,
     cases=lambda random: (64 * random.randint(1, 128), 50 * random.randint(1, 8)),
     judge=_judge_tokens,
+    returns=int | None,
     edge_cases=[(4096, 300), (512, 300), (600, 300), (7, 3), (8, 2)],
     hints=[
         "The FLOPs are 2 * tokens * width**2. The numbers moved are the matrix, the rows, and as many results.",

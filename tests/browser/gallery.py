@@ -156,11 +156,11 @@ def mask_explorer():
     ("zero", 1, "best by memory"),
     ("chunks", 2, "35 meshes"),
     ("balance", "cost", "35 meshes"),
-    ("devices", 8, "10 meshes of 8 devices"),
-    ("microbatch", 4, "10 meshes"),
-    ("length", 8192, "0 of 10 meshes"),
-    ("recompute", True, "10 meshes"),
-    ("sequence_parallel", True, "10 meshes"),
+    ("devices", 2, "0 of 3 meshes of 2 devices"),  # each move below makes a dry run for each size of tp
+    ("microbatch", 4, "3 meshes"),
+    ("length", 8192, "3 meshes"),
+    ("sequence_parallel", True, "3 meshes"),
+    ("recompute", True, "3 meshes"),
 )
 def planner_explorer():
     return widgets.planner_explorer(GPTNeoXConfig(), batch=1024, length=2048)
