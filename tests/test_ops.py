@@ -2,6 +2,7 @@
 
 import gc
 import json
+import weakref
 from collections import Counter
 
 import pytest
@@ -19,6 +20,7 @@ import lablib
 from lablib import Mesh, Pipeline, Schedule, comm, parallelize, split_stages, trace
 from lablib.comm.ops import Allocation, Message, Operation, Release, Synchronize, Wait
 from lablib.transport.pretend import as_rank
+from lablib.transport.sites import main_frame, user_lines
 
 
 @pytest.fixture(autouse=True)
@@ -455,3 +457,18 @@ def test_what_zero_3_gathers_counts_as_weights(two):
     record, shares = two.run(sharded_step, Mesh(dp=2), 3)[0]
     assert by_kind(only(Allocation, record))["weights"] > 2 * shares
     assert not [op for op in only(Operation, record) if op.site.startswith("gathering.py")]
+
+
+def test_looking_for_the_users_line_keeps_no_tensor_alive():
+    """A widget's callback has none on its stack, so each call in a backward pass asks for the main thread's."""
+
+    def look():
+        x = torch.ones(1)
+        user_lines(main_frame())
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        assert look()() is None
+    finally:
+        gc.enable()

@@ -53,6 +53,11 @@ def main_frame() -> FrameType | None:
     Python makes a frame's object when it is first asked for. In 3.11 that can start a collection, whose finalizers
     let the main thread return from that very frame, and the process crashes. So make them all now, with none.
     """
+    if threading.current_thread() is threading.main_thread():
+        here = inspect.currentframe()
+        caller = here and here.f_back
+        del here  # or this frame would hold itself, and its callers' tensors, until the next collection
+        return caller
     with _looking:
         thresholds = gc.get_threshold()
         gc.set_threshold(0)  # not gc.disable(), which the user's code may be switching meanwhile
