@@ -194,6 +194,13 @@ def test_decoding_in_one_byte_holds_half_as_much(dtype):
     assert 2 * narrow.peak == usual.peak and narrow.latency < usual.latency
 
 
+def test_a_single_microbatch_needs_no_room_for_a_second_gradient():
+    config = GPTNeoXConfig(hidden_size=128, num_attention_heads=4, intermediate_size=512, num_hidden_layers=2)
+    one, two = (plan_training(config, 1, batch=rows, length=8, dtype=torch.float32)[0] for rows in (1, 2))
+    table = 4 * 128 * config.vocab_size
+    assert one.memory == two.memory and one.temporary[0] == 0 and two.temporary[0] >= table * 0.9
+
+
 def test_an_axis_is_fast_only_if_it_stays_in_a_server():
     def fast(*shape):
         return [beta < 1e-11 for beta in HARDWARE["H100"].mesh(*shape).beta]

@@ -86,7 +86,7 @@ class PlannedRank:
         axes = self._mesh.names or ()
         return {axis: microbatches * self.nbytes[axis] + self.final_nbytes[axis] for axis in axes}
 
-    def memory(self, in_flight: list[int]) -> tuple[Memory, int]:
+    def memory(self, in_flight: list[int], microbatches: int) -> tuple[Memory, int]:
         """What it holds with so many microbatches in each of its stages, and what comes on top for a moment."""
         kept = 0
         ends = 0  # the executor keeps each pass's inputs and outputs
@@ -100,6 +100,8 @@ class PlannedRank:
             passing = max(passing, needs.passing)
         activations = kept + recomputed
         in_a_pass = kept + ends + passing
+        if microbatches == 1:  # no earlier pass has left gradients, beside which this one's would lie
+            in_a_pass -= self._state.gradients
         most = max(
             activations, in_a_pass, self._replicated.updating
         )  # by the update, the activations are gone

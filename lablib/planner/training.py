@@ -99,7 +99,8 @@ def price_training(job: Job, hardware: Hardware, mesh: Mesh) -> Deployment:
     times = {"compute": seconds["kernels"] + seconds["launches"]}
     times |= {axis: seconds.get(axis, 0) for axis in reversed(mesh.names or ())}
 
-    held = [rank.memory(in_flight(position, pp, microbatches, chunks)) for position, rank in enumerate(ranks)]
+    waiting = [in_flight(position, pp, microbatches, chunks) for position in range(pp)]
+    held = [rank.memory(counts, microbatches) for rank, counts in zip(ranks, waiting)]
     memory, temporary = zip(*held)
     flops = 3 * microbatches * sum(rank.flops for rank in ranks) / pp  # going back takes twice as many
     return Deployment(
