@@ -8,7 +8,7 @@ import torch
 
 from ..comm import Mesh
 from ..decoder.machinery.config_files import JsonConfig
-from .deployment import Deployment, Ranking, only, rank_meshes
+from .deployment import Deployment, Ranking, rank_meshes
 from .hardware import Hardware, find_hardware
 from .machinery.checks import check_decoding, check_decoding_mesh
 from .machinery.decoder_recording import DecoderRecording, Feed, decoder_config, parts_for, record_decoder
@@ -54,7 +54,7 @@ def plan_decoding(
 
     price = functools.partial(price_decoding, service, machine)
     if mesh is not None:
-        return only([price(given_mesh(mesh, devices, machine))])
+        return Ranking([price(given_mesh(mesh, devices, machine))], dropped={})
     meshes = meshes_of(devices, machine)
     limit_decoding(meshes, service.model.config.layers)
     return rank_meshes(meshes, price, machine.memory)

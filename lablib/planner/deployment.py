@@ -50,7 +50,9 @@ class Deployment:
 class Ranking(list[Deployment]):
     """The plans, fastest first. `dropped` has the reason for each other mesh, by its shape."""
 
-    dropped: dict[tuple[int, ...], str]
+    def __init__(self, plans: Iterable[Deployment], dropped: dict[tuple[int, ...], str]) -> None:
+        super().__init__(plans)
+        self.dropped = dropped
 
     def __str__(self) -> str:
         return ranking_table(self)
@@ -67,16 +69,9 @@ def rank_meshes(meshes: Iterable[Mesh], price: Callable[[Mesh], Deployment], mem
             dropped[mesh.shape] = str(refusal)
     check_some_plan_fits([plan.peak for plan in plans], memory, dropped)
 
-    ranking = only([plan for plan in plans if plan.fits])
-    ranking.sort(key=lambda plan: plan.throughput, reverse=True)
-    ranking.dropped = dropped
     for plan in plans:
         if not plan.fits:
             dropped[plan.mesh.shape] = f"a rank needs {plan.peak / 1e9:,.3g} GB, and has {memory / 1e9:,.3g}"
-    return ranking
-
-
-def only(plans: Iterable[Deployment]) -> Ranking:
-    ranking = Ranking(plans)
-    ranking.dropped = {}
-    return ranking
+    fitting = [plan for plan in plans if plan.fits]
+    fitting.sort(key=lambda plan: plan.throughput, reverse=True)
+    return Ranking(fitting, dropped)

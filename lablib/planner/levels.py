@@ -13,9 +13,8 @@ _PRICED_AS = {"gather": "all_gather", "scatter": "reduce_scatter", "barrier": "a
 
 def seconds_by_level(op: str, nbytes: float, group: Sequence[int], hardware: Hardware) -> dict[str, float]:
     """Modelled seconds on each link that `op` uses. Ranks fill the servers in order, and each passes `nbytes`."""
-    servers, most, fewest = seating(
-        group, hardware.per_server
-    )  # the last two: of the group's ranks on one server
+    # `most` and `fewest` count the group's ranks on one server.
+    servers, most, fewest = seating(group, hardware.per_server)
     cost = tree_cost if hardware.trees else ring_cost
     op = _PRICED_AS.get(op, op)
     match op:

@@ -7,7 +7,7 @@ import torch
 
 from ..comm import Mesh
 from ..comm.mesh import ROWS
-from .deployment import Deployment, Ranking, only, rank_meshes
+from .deployment import Deployment, Ranking, rank_meshes
 from .hardware import Hardware, find_hardware
 from .machinery.checks import check_pass, check_training, check_training_mesh
 from .machinery.dealing import deal
@@ -68,7 +68,7 @@ def plan_training(
 
     price = functools.partial(price_training, Job(outline, batch, each, zero, chunks, balance), machine)
     if mesh is not None:
-        return only([price(given_mesh(mesh, devices, machine))])
+        return Ranking([price(given_mesh(mesh, devices, machine))], dropped={})
     return rank_meshes(meshes_of(devices, machine, outline.experts), price, machine.memory)
 
 
