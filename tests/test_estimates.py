@@ -201,13 +201,27 @@ def test_what_cannot_be_estimated_is_refused():
         (llama, Mesh(), {"zero": 4}, "from 0 to 3"),
         (llama, Mesh(), {"balance": "time"}, '"layers" or "cost"'),
         (llama, Mesh(), {"tokens": 0}, "from 1 up"),
-        (llama, Mesh(), {"tokens": 10**9}, "4,194,304 tokens"),
-        (llama, Mesh(), {"dtype": torch.int8}, "floating-point"),
-        (transformers.LlamaConfig(num_hidden_layers=5000), Mesh(), {}, "1,000 layers"),
+        (tiny_config(transformers.T5Config), Mesh(), {"tokens": 10**9}, "tensors hold up to"),
+        (llama, Mesh(), {"dtype": "int8"}, "such as torch.bfloat16"),
+        (transformers.LlamaConfig(num_hidden_layers=50_000), Mesh(), {}, "10,000 layers"),
     ]:
         with pytest.raises(ValueError, match=words):
             estimate_memory(config, mesh, **{"tokens": 8} | options)
         assert world_size() == 1
+
+
+def test_a_row_too_long_to_dry_run_saves_as_much_for_each_token():
+    config = tiny_config(transformers.GPTNeoXConfig)
+    short, long = (estimate_memory(config, Mesh(tp=2), tokens=tokens) for tokens in (10**3, 10**9))
+    assert long[:3] == short[:3]
+    assert long.activations == pytest.approx(10**6 * short.activations, rel=1e-4)
+
+
+@pytest.mark.full
+def test_a_model_of_over_a_thousand_layers_holds_what_its_layers_add_up_to():
+    configs = [tiny_config(transformers.GPTNeoXConfig, num_hidden_layers=layers) for layers in (4, 5, 1024)]
+    four, five, deep = (estimate_memory(config, Mesh(), tokens=8) for config in configs)
+    assert list(deep) == [less + 1020 * (more - less) for less, more in zip(four, five)]
 
 
 def test_the_widget_has_a_slider_for_each_axis_that_the_mesh_names():

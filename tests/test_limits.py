@@ -24,6 +24,7 @@ from lablib import (
     widgets,
 )
 from lablib.comm import Trace
+from lablib.planner.machinery.limits import limit_training
 from lablib.sharding.machinery import search_limit
 
 BILLION = 10**9
@@ -59,7 +60,12 @@ REFUSED = {
         lambda: plan_decoding(GPTNeoXConfig(num_hidden_layers=BILLION), 8, batch=1, length=1),
         "100,000",
     ),
-    "deep training": (lambda: plan_training(DEEP, 2**14, batch=2**20, length=1), "1,000 layers"),
+    "deep training": (lambda: plan_training(DEEP, 2**14, batch=2**20, length=1), "10,000 layers"),
+    "pipelines": (
+        lambda: limit_training([Mesh(pp=depth) for depth in range(1, 100)], 10_000),
+        "too many pipelines",
+    ),
+    "tokens": (lambda: plan_training(NEOX, 8, batch=8, length=BILLION), "4,194,304 tokens"),
     "meshes": (lambda: plan_training(NEOX, 735_134_400, batch=1, length=1), "fewer divisors"),
     "deep decoding": (lambda: plan_decoding(DEEP, 2**14, batch=1, length=1), "too deep"),
     "batch": (lambda: plan_training(NEOX, 8, batch=10**400, length=1), "batch up to 1e60"),

@@ -194,6 +194,18 @@ def test_decoding_in_one_byte_holds_half_as_much(dtype):
     assert 2 * narrow.peak == usual.peak and narrow.latency < usual.latency
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_training_in_one_byte_halves_the_weights_and_gradients_and_computes_in_16_bits(dtype):
+    config = tiny_config(LlamaConfig)
+    job = {"batch": 4, "length": 8, "mesh": Mesh(dp=2)}
+    (narrow,), (usual,) = (plan_training(config, 2, dtype=each, **job) for each in (dtype, torch.bfloat16))
+    weights, gradients, optimizer, activations = usual.memory[0]
+    assert narrow.memory == ((weights // 2, gradients // 2, optimizer, activations),)
+    assert 2 * narrow.nbytes[0]["dp"] == usual.nbytes[0]["dp"]
+    warning, code = narrow.code.split("\n", 1)
+    assert f"cannot train in {dtype}" in warning and code == usual.code
+
+
 def test_a_single_microbatch_needs_no_room_for_a_second_gradient():
     config = GPTNeoXConfig(hidden_size=128, num_attention_heads=4, intermediate_size=512, num_hidden_layers=2)
     one, two = (plan_training(config, 1, batch=rows, length=8, dtype=torch.float32)[0] for rows in (1, 2))

@@ -29,7 +29,7 @@ def alpha_and_beta(link: Any) -> tuple[float, float]:
     """Of a name in `LINKS`, a `Link` or a pair. Anything else is a ValueError."""
     named = LINKS.get(link) if isinstance(link, str) else link
     pair = named[:2] if isinstance(named, Link) else named
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_duration, pair))):
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_amount, pair))):
         raise ValueError(
             f"a link is one of {', '.join(map(repr, LINKS))}, or (alpha, beta) in seconds for a message and "
             f"seconds for a byte, such as (1e-3, 1e-8); got {link!r}"
@@ -37,5 +37,6 @@ def alpha_and_beta(link: Any) -> tuple[float, float]:
     return float(pair[0]), float(pair[1])
 
 
-def _is_duration(value: Any) -> bool:
+def is_amount(value: Any) -> bool:
+    """Of seconds or bytes: a finite number from 0 up."""
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf

@@ -13,6 +13,7 @@ from ..policies.machinery.cuts import check_balance
 from ..sharding.layout import Layout
 from .machinery.checks import check_estimate, check_pass, check_stages
 from .machinery.dealing import Load, Stage, deal
+from .machinery.limits import MAX_TOKENS
 from .machinery.outline import outline_of
 from .machinery.recording import Pass, Recording, Weight, record
 
@@ -57,7 +58,8 @@ def estimate_memory(
 
     # The model's own code says how its weights are split, and what its layers save.
     outline = outline_of(config, dtype)
-    each = Pass(1, int(tokens), int(tokens), bool(recompute), bool(sequence_parallel))
+    length = min(int(tokens), MAX_TOKENS)
+    each = Pass(1, length, length, bool(recompute), bool(sequence_parallel))
     check_pass(outline, each)
     check_stages(outline, len(schedule.placement))
     load = deal(outline, schedule.placement, balance)[position]
@@ -74,7 +76,9 @@ def estimate_memory(
         elif action.kind == "B":
             peak = max(peak, held + needs[action.stage].recomputed)
             held -= needs[action.stage].kept
-    return state_of(load, recording, mesh, zero, rank)._replace(activations=peak)
+    # A row too long to dry-run saves more in proportion: no layer that saves every pair of tokens gets this far.
+    activations = peak * int(tokens) // length
+    return state_of(load, recording, mesh, zero, rank)._replace(activations=activations)
 
 
 def state_of(load: Load, recording: Recording, mesh: Mesh, zero: int, rank: int = 0) -> Memory:

@@ -11,6 +11,7 @@ from .deployment import Deployment, Ranking, rank_meshes
 from .hardware import Hardware, find_hardware
 from .machinery.checks import check_pass, check_training, check_training_mesh
 from .machinery.dealing import deal
+from .machinery.limits import limit_training
 from .machinery.meshes import given_mesh, meshes_of
 from .machinery.outline import Outline, outline_of
 from .machinery.recipes import training_code
@@ -66,10 +67,12 @@ def plan_training(
     outline = outline_of(config, dtype)
     check_pass(outline, each)
 
-    price = functools.partial(price_training, Job(outline, batch, each, zero, chunks, balance), machine)
+    price = functools.partial(price_training, Job(outline, batch, each, int(zero), chunks, balance), machine)
     if mesh is not None:
         return Ranking([price(given_mesh(mesh, devices, machine))], dropped={})
-    return rank_meshes(meshes_of(devices, machine, outline.experts), price, machine.memory)
+    meshes = meshes_of(devices, machine, outline.experts)
+    limit_training(meshes, outline.layers)
+    return rank_meshes(meshes, price, machine.memory)
 
 
 def price_training(job: Job, hardware: Hardware, mesh: Mesh) -> Deployment:

@@ -1,7 +1,6 @@
 """`Cluster`: ranks that stay alive, and keep their variables, from one call or cell to the next."""
 
 import math
-import numbers
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 
-from ..comm.links import alpha_and_beta
+from ..comm.links import alpha_and_beta, is_amount
 from ..transport import shared, world
 from . import host, worker
 from .announcement import limited_to, on_cpu, on_gpus
@@ -200,14 +199,10 @@ def _close_earlier_runs(now: CellRun | None) -> None:
             cluster.close()
 
 
-def _is_amount(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
-
-
 def _bytes_of(memory: Any) -> int | None:
     if memory is None:
         return None
-    if not _is_amount(memory) or memory < 1:
+    if not is_amount(memory) or memory < 1:
         raise ValueError(f"memory is a number of bytes for each rank, such as 300e6, not {memory!r}")
     return int(memory)
 

@@ -49,8 +49,7 @@ def check_decoding(config: Any, dtype: torch.dtype, **counts: int) -> None:
             f"not {family or type(config).__name__}"
         )
     _check_counts(**counts)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"dtype is a torch.dtype, such as torch.bfloat16, not {dtype!r}")
+    _check_dtype(dtype)
     limit_model(config)
 
 
@@ -60,7 +59,6 @@ def check_estimate(
     _check_language_model(config, "estimate_memory")
     _check_zero(zero)
     _check_counts(tokens=int(tokens) if isinstance(tokens, Integral) else tokens)
-    limit_dry_tokens(tokens)
     _check_dtype(dtype)
     if len(schedule.rows) != mesh["pp"].size:
         raise ValueError(f"the schedule needs a row per pp rank, and has {len(schedule.rows)} for {mesh}")
@@ -82,13 +80,14 @@ def _check_counts(**counts: int) -> None:
 
 
 def _check_zero(zero: int) -> None:
-    if not isinstance(zero, int) or zero not in range(4):
+    """Unlike `parallelize`, the planner has always taken False and True for stages 0 and 1."""
+    if zero not in range(4):
         raise ValueError(f"zero is a ZeRO stage from 0 to 3, not {zero!r}")
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
-        raise ValueError(f"dtype is a floating-point torch.dtype of 16 bits or more, not {dtype!r}")
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype is a torch.dtype, such as torch.bfloat16, not {dtype!r}")
 
 
 def check_pass(outline: Outline, each: Pass) -> None:
@@ -99,9 +98,8 @@ def check_pass(outline: Outline, each: Pass) -> None:
 
 
 def check_stages(outline: Outline, stages: int) -> None:
-    layers = sum(len(stack.examples) for stack in outline.stacks)
-    if stages > layers + 1:  # a head may have a stage to itself
-        raise ValueError(f"{layers} layers cannot make {stages} stages")
+    if stages > outline.layers + 1:  # a head may have a stage to itself
+        raise ValueError(f"{outline.layers} layers cannot make {stages} stages")
     if stages > 1 and why_no_stages(outline):
         raise ValueError(why_no_stages(outline))
 
@@ -112,9 +110,8 @@ def check_training_mesh(outline: Outline, mesh: Mesh, batch: int, microbatch: in
     most = getattr(config, "num_attention_heads", None) or config.hidden_size
     if mesh["tp"].size > most:
         raise ValueError(f"tp can be {most} at most, or a rank would have no head")
-    layers = sum(len(stack.examples) for stack in outline.stacks)
-    if mesh["pp"].size * chunks > layers:
-        raise ValueError(f"there can be {layers} stages at most, or one would have no layer")
+    if mesh["pp"].size * chunks > outline.layers:
+        raise ValueError(f"there can be {outline.layers} stages at most, or one would have no layer")
     if mesh[ROWS].size * microbatch > batch:
         raise ValueError(
             f"each replica needs a microbatch, and the batch has {batch // microbatch:,}: "

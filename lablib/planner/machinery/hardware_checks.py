@@ -1,10 +1,9 @@
 """The figures that a `Hardware` refuses."""
 
-import math
 from numbers import Real
 from typing import Any
 
-from ...comm.links import alpha_and_beta
+from ...comm.links import alpha_and_beta, is_amount
 
 
 def check_hardware(hardware: Any) -> None:
@@ -14,7 +13,7 @@ def check_hardware(hardware: Any) -> None:
         if getattr(hardware, name) is not None:
             _check_positive(name, getattr(hardware, name))
     for name in "launch", "kernel_overhead", "paging":
-        if not _is_duration(getattr(hardware, name)):
+        if not is_amount(getattr(hardware, name)):
             raise ValueError(f"{name} is a number of seconds from 0 up, not {getattr(hardware, name)!r}")
     if not (isinstance(hardware.fusion, Real) and 0 <= float(hardware.fusion) <= 1):
         raise ValueError(f"fusion is a share from 0 to 1, not {hardware.fusion!r}")
@@ -27,7 +26,3 @@ def check_hardware(hardware: Any) -> None:
 def _check_positive(name: str, value: Any) -> None:
     if not (isinstance(value, Real) and float(value) > 0):
         raise ValueError(f"{name} is a positive number, not {value!r}")
-
-
-def _is_duration(value: Any) -> bool:
-    return isinstance(value, Real) and 0 <= float(value) < math.inf

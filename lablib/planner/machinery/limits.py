@@ -1,4 +1,4 @@
-"""What is too large to plan within a few seconds."""
+"""What is too large to plan within a minute or so."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,10 @@ from ...comm import Mesh
 _MAX_DEVICES = 10**12
 _MAX_MESHES = 10_000
 _MAX_PARTS = 100_000  # layers, or heads
-_MAX_BUILT = 1_000  # layers of a model that is built on the meta device
+_MAX_BUILT = 10_000  # layers of a model that is built on the meta device
+_MAX_CUT = 200_000  # layers times the depths of pipeline that training tries
 _MAX_DEALT = 6_000_000  # layers times stages, over all of a decoder's pipelines
-_MAX_TOKENS = 2**22  # in a dry run's microbatch, whose ids and routing are real
+MAX_TOKENS = 2**22  # in a dry run's microbatch, whose ids and routing are real
 _MAX_DIGITS = 60  # of a count, so that a product of several still fits in a float
 
 
@@ -35,14 +36,22 @@ def limit_built_layers(config: Any) -> None:
 
 
 def limit_dry_tokens(tokens: int) -> None:
-    if tokens > _MAX_TOKENS:
-        raise ValueError(f"the planner takes up to {_MAX_TOKENS:,} tokens in a microbatch: use fewer")
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"the planner takes up to {MAX_TOKENS:,} tokens in a microbatch: use fewer")
 
 
 def limit_meshes(count: int) -> None:
     if count > _MAX_MESHES:
         raise ValueError(
             f"these devices make over {_MAX_MESHES:,} meshes: plan a number with fewer divisors, or pass mesh="
+        )
+
+
+def limit_training(meshes: Sequence[Mesh], layers: int) -> None:
+    depths = {mesh["pp"].size for mesh in meshes if mesh["pp"].size <= layers}
+    if len(depths) * layers > _MAX_CUT:
+        raise ValueError(
+            "this model and these devices make too many pipelines to price: plan fewer layers, or pass mesh="
         )
 
 

@@ -29,7 +29,7 @@ class Stack(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Outline:
     model: Any
-    dtype: torch.dtype
+    dtype: torch.dtype  # in which the weights are held. The model is in `working_dtype(dtype)`
     stacks: list[Stack]
 
     def shortened(self) -> Any:
@@ -42,13 +42,15 @@ class Outline:
             del model.get_submodule(stack.name)[stack.kept :]
         return model
 
+    @property
+    def layers(self) -> int:
+        return sum(len(stack.examples) for stack in self.stacks)
+
     @functools.cached_property
     def experts(self) -> int:
         """In a layer. It is 0 for a dense model."""
-        weights = self.model.named_parameters()
-        return max(
-            (len(weight) for name, weight in weights if weight.ndim == 3 and "experts" in name), default=0
-        )
+        counts = [len(weight) for name, weight in self.model.named_parameters() if has_experts(name, weight)]
+        return max(counts, default=0)
 
     @functools.cached_property
     def example_of(self) -> dict[nn.Parameter, str]:
@@ -60,6 +62,16 @@ class Outline:
                     if names[weight] == f"{layer}.{name}":  # else it is tied to an earlier one
                         names[weight] = f"{stack.name}.{example}.{name}"
         return names
+
+
+def has_experts(name: str, weight: nn.Parameter) -> bool:
+    """transformers stacks a layer's experts into one weight."""
+    return weight.ndim == 3 and "experts" in name
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """torch has no layers that compute in one byte, so such weights are widened as they are used."""
+    return dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.bfloat16
 
 
 def outline_of(config: "PreTrainedConfig", dtype: torch.dtype) -> Outline:
@@ -100,11 +112,12 @@ def _build(settings: Settings, dtype: torch.dtype) -> Outline:
     if attention_of(config) not in (None, "eager"):  # a dry run has one fused attention, to stand for all
         set_attention(config, "sdpa")
     with torch.device("meta"):
-        model = auto_class_for(config).from_config(config, dtype=dtype, trust_remote_code=False)
+        model = auto_class_for(config).from_config(
+            config, dtype=working_dtype(dtype), trust_remote_code=False
+        )
+    model.eval()  # so that it has no dropout
     sides = [model.get_encoder(), model.get_decoder()] if config.is_encoder_decoder else [model]
-    return Outline(
-        model.eval(), dtype, [_stack(model, side) for side in sides]
-    )  # in eval mode, it has no dropout
+    return Outline(model, dtype, [_stack(model, side) for side in sides])
 
 
 def _stack(model: Any, side: nn.Module) -> Stack:

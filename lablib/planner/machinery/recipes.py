@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ...comm import Mesh
+from .outline import working_dtype
 
 _STAGES = """\
 {imports}
@@ -50,6 +51,7 @@ def step({arguments}):  # {shapes}
     optimizer.step()
     optimizer.zero_grad()
 """
+_WIDENED = "# torch cannot train in {dtype}, so these lines need more memory than the plan.\n"
 _DECODER = """\
 import torch
 from lablib import Decoder, Mesh
@@ -65,8 +67,12 @@ def step(prompts, max_new_tokens):
 def training_code(job: Any, mesh: Mesh, microbatches: int, chunks: int, splits_logits: bool) -> str:
     config = job.outline.model.config
     has_stages = mesh["pp"].size > 1
+    dtype = working_dtype(job.outline.dtype)
+    imports = "import torch\n"
+    if dtype != job.outline.dtype:
+        imports = _WIDENED.format(dtype=job.outline.dtype) + imports
     options = {
-        "dtype": job.outline.dtype,
+        "dtype": dtype,
         "gather_logits": False if splits_logits else None,
         "zero": job.zero or None,
         "sequence_parallel": True if job.each.sequence_parallel and mesh["tp"].size > 1 else None,
@@ -91,7 +97,7 @@ def training_code(job: Any, mesh: Mesh, microbatches: int, chunks: int, splits_l
     }
     if not has_stages:
         return _WHOLE.format(
-            imports="import torch\nfrom lablib import Mesh, ShardedOptimizer, load_sharded, no_sync, shard_batch",
+            imports=imports + "from lablib import Mesh, ShardedOptimizer, load_sharded, no_sync, shard_batch",
             no_cache=", use_cache=False" if hasattr(config.get_text_config(), "use_cache") else "",
             microbatches=microbatches,
             microbatched=", ".join(f"{name}.chunk({microbatches})" for name in arguments.values()),
@@ -100,7 +106,7 @@ def training_code(job: Any, mesh: Mesh, microbatches: int, chunks: int, splits_l
     schedule = f"Schedule.one_f_one_b({mesh['pp'].size}, {microbatches})"
     if chunks > 1:
         schedule = f"Schedule.interleaved({mesh['pp'].size}, {microbatches}, chunks={chunks})"
-    imports = "import torch\nfrom lablib import Mesh, Pipeline, Schedule, ShardedOptimizer, load_sharded, shard_batch"
+    imports += "from lablib import Mesh, Pipeline, Schedule, ShardedOptimizer, load_sharded, shard_batch"
     loss = "torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), target.flatten())"
     if splits_logits:
         imports += "\nfrom lablib import vocab_parallel_cross_entropy"

@@ -22,7 +22,7 @@ from ...runtime.dry_run import one_dry_rank
 from ...sharding.placement import layout_of
 from ...transport.hollow import NeedsValues, hollow
 from ...transport.torch_internals import running_backward_node, tree_leaves
-from .outline import Outline
+from .outline import Outline, has_experts, working_dtype
 from .parts import Boundary, Part, cut_into_parts
 
 INNER_AXES = ("ep", "cp", "tp")  # "dp" and "pp" change no layer, so a recording leaves them out
@@ -123,9 +123,8 @@ def _record(outline: Outline, mesh: Mesh, each: Pass) -> Recording:
     parts = cut_into_parts(traced, mesh, first=f"before {outline.stacks[0].name}")
     for name, nbytes in marks.outputs.items():
         parts[name].output = nbytes
-    weights = {
-        name: _weight(name, weight, mesh) for name, weight in model.named_parameters(remove_duplicate=False)
-    }
+    named = model.named_parameters(remove_duplicate=False)
+    weights = {name: _weight(name, weight, mesh, outline.dtype) for name, weight in named}
     return Recording(parts, weights, splits_logits)
 
 
@@ -168,12 +167,13 @@ def _batch(config: Any, mesh: Mesh, each: Pass) -> dict[str, Any]:
     return shard_batch(batch, mesh)
 
 
-def _weight(name: str, weight: nn.Parameter, mesh: Mesh) -> Weight:
+def _weight(name: str, weight: nn.Parameter, mesh: Mesh, dtype: torch.dtype) -> Weight:
     layout = layout_of(weight)
     whole = tuple(length for dim, length in enumerate(layout.shape) if layout.axis(dim).size == 1)
     is_split_by_ep = layout.mesh == mesh and mesh["ep"].dims[0] in layout.spec.axes
-    is_expert = is_split_by_ep if mesh["ep"].size > 1 else weight.ndim == 3 and "experts" in name
-    return Weight(weight.numel(), weight.element_size(), weight.requires_grad, is_expert, whole)
+    is_expert = is_split_by_ep if mesh["ep"].size > 1 else has_experts(name, weight)
+    held_in = dtype if weight.dtype == working_dtype(dtype) else weight.dtype
+    return Weight(weight.numel(), held_in.itemsize, weight.requires_grad, is_expert, whole)
 
 
 class _Marks:
@@ -230,7 +230,7 @@ def why_no_stages(outline: Outline) -> str | None:
 @functools.cache
 def record_update(itemsize: int) -> list[Operation]:
     """What `ShardedOptimizer` with a fused AdamW launches for a weight. The bytes are for each of its numbers."""
-    dtype = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[itemsize]
+    dtype = {4: torch.float32, 8: torch.float64}.get(itemsize, torch.bfloat16)
     with _quietly_as(0, Mesh()):
         weight = nn.Parameter(hollow((_SAMPLE,), dtype))
         weight.grad = torch.empty_like(weight)
