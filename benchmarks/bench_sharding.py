@@ -1,5 +1,6 @@
 """How well calibration predicts, and how long planning and solving take."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def planning() -> None:
     specs, random = all_specs(4, 3), np.random.default_rng(0)
     for shape in (2, 2, 2), (16, 16, 16), (1024, 1024, 1024):
         pairs = [(Layout(Mesh(shape), a, (4096,) * 4), b) for a, b in random.choice(specs, (100, 2)).tolist()]
+        gc.collect()  # or one plan would pay for a pass over all that calibration has imported and left
         times = [seconds(lambda pair=pair: plan_reshard(*pair)) * 1e3 for pair in pairs]
         report(f"plan a 4-D tensor on {shape}: slowest of 100", [max(times)], "ms", at_most=100)
 
