@@ -16,7 +16,9 @@ STARTUP = Path(__file__).parents[1] / "lablib/runtime/startup.py"
 class Notebook:
     def __init__(self):
         env = os.environ | {"LABLIB_DEVICE": "cpu", "PYTHONSTARTUP": str(STARTUP)}
-        self.manager, self.client = start_new_kernel(env=env)
+        # IPython would save each cell on a thread of its own, with a file open for a moment after the cell ends.
+        no_history = ["--HistoryManager.enabled=False"]
+        self.manager, self.client = start_new_kernel(env=env, extra_arguments=no_history)
 
     def run(self, code, on_message=lambda message: None, cell_id=None):
         """What the cell put out: text, displays, updates to displays, and the error if there was one."""
