@@ -61,6 +61,11 @@ def _cost(plan):
     return plan.mesh.size / plan.throughput
 
 
+def _described(plan):
+    """A plan prints its mesh but not its batch, which is half of the answer."""
+    return f"{plan}, at a batch of {plan.tokens // plan.mesh['dp'].size}"
+
+
 @cache
 def _plans_that_fit(length):
     plans = []
@@ -72,14 +77,14 @@ def _plans_that_fit(length):
 def _judge_service(answer, length, seconds):
     good = [plan for plan in _plans_that_fit(length) if plan.latency <= seconds]
     if answer is None:
-        return f"{good[0]} would do." if good else None
+        return f"{_described(good[0])}, would do." if good else None
     if answer.latency > seconds:
         return f"it breaks the promise: a token takes {answer.latency:.4g} s."
     if answer not in good:
         return "that is not one of the plans on offer. Check the devices, the batches and the length."
     best = min(good, key=_cost)
     return (
-        f"a token costs {_cost(answer) / _cost(best):.2f} times what it does with {best}."
+        f"a token costs {_cost(answer) / _cost(best):.2f} times what it does with {_described(best)}."
         if _cost(answer) > 1.001 * _cost(best)
         else None
     )
