@@ -83,7 +83,7 @@ microbatch_weights = Exercise(
     budget=Budget(calls=1, nbytes=8),
     edge_cases={"one replica has only padding": {"targets": lambda _: torch.tensor([0, 0, 0, 5, 0, 9])}},
     near_misses={
-        "that is right if the replicas add their gradients, but they average them.": lambda targets: (
+        "your weights suit replicas that add their gradients, but they average them.": lambda targets: (
             targets / targets.sum()
         ),
         "you count only this replica's targets, and the other has a different number.": _over_own_targets,
