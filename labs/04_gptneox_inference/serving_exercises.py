@@ -14,7 +14,9 @@ def _judge_counts(counts, unread, budget):
     if len(counts) != len(unread):
         return f"there are {len(unread)} requests, and each needs a count, even if that is 0."
     for i, (count, tokens) in enumerate(zip(counts, unread)):
-        if not 0 <= count <= tokens:
+        if count < 0:
+            return f"request {i} has a count below 0. Take from the budget only what you feed."
+        if count > tokens:
             return (
                 f"request {i} can take from 0 to {tokens} tokens. Give the counts in the order of `unread`."
             )
@@ -60,7 +62,10 @@ def _judge_promises(count, lives, first, between):
     if count == kept:
         return None
     if count < kept or kept == len(lives):
-        return f"{kept} got what was promised. A token that is just on time is not late."
+        return (
+            f"{kept} got what was promised. The first wait runs from the request's arrival, "
+            "and only `first` limits it. A token that is just on time is not late."
+        )
     late = "; ".join(f"request {i} {how}" for i, how in enumerate(broken) if how)
     return f"only {kept} got what was promised: {late}."
 
@@ -110,10 +115,15 @@ def _judge_blocks(count, rows, size):
         return (
             "that is what it takes if nothing is shared. Rows that begin alike can share their full blocks."
         )
-    return (
-        f"it takes {full} full blocks, and {unfinished} that are not full, which each belong to one row. "
-        "A key depends on every token before it, so rows share a block only if they agree up to its end."
-    )
+    if count > full + unfinished:
+        why = "Any two rows that agree up to the end of a full block share it, whatever the others hold."
+    elif unfinished:
+        why = "A block that is not full counts too, and is never shared."
+    else:
+        why = (
+            "A key depends on every token before it, so rows share a block only if they agree up to its end."
+        )
+    return f"it takes {full + unfinished}: {full} full, and {unfinished} not full. {why}"
 
 
 def _rows(random):

@@ -50,6 +50,7 @@ def _by_a_block_s_own_tokens(rows, size):
 MISTAKES = {
     "shortest_first": [
         (_oldest_first, "should be served before"),
+        (lambda unread, budget: [budget - sum(unread) for _ in unread], "below 0"),
         (_whole_prompts_only, "of the budget unused"),
         (lambda unread, budget: [min(tokens, budget) for tokens in unread], "over the budget"),
         (lambda unread, budget: shortest_first(sorted(unread), budget), "in the order of"),
@@ -58,6 +59,7 @@ MISTAKES = {
     "promises_kept": [
         (_by_the_mean_gap, "between two tokens"),
         (lambda lives, first, between: promises_kept(lives, math.inf, between), "for its first token"),
+        (lambda lives, *limits: promises_kept([(0, times) for _, times in lives], *limits), "arrival"),
         (lambda lives, first, between: promises_kept(lives, first - 1, between), "just on time"),
     ],
     "blocks_needed": [

@@ -36,7 +36,14 @@ look_up = puzzle(
     cases=lambda random: ([random.randrange(3) for _ in range(random.randint(1, 14))],),
     judge=_judge_look_up,
     returns=int | None,
-    edge_cases=[([1, 2, 3],), ([1, 2, 3, 4, 2, 5, 1, 2],), ([1, 2, 1, 3, 1],), ([7, 7],), ([7],)],
+    edge_cases=[
+        ([1, 2, 3],),
+        ([1, 2, 3, 4, 2, 5, 1, 2],),
+        ([1, 2, 1, 3, 1],),
+        ([7, 7],),
+        ([7],),
+        ([1, 2, 3, 4, 5, 6, 2, 3, 4, 5, 7, 1, 2, 3, 4, 5],),
+    ],
     hints=[
         "Try the endings from the shortest to the longest, and for each the places in order. Keep the last match.",
         "The ending also matches itself, at the very end. Nothing follows it there, so stop one place short.",

@@ -35,6 +35,11 @@ def _last_token_only(text):
     return next((text[end] for end in range(len(text) - 1, 0, -1) if text[end - 1] == text[-1]), None)
 
 
+def _four_tokens_at_most(text):
+    ends = [end for end in range(4, len(text)) if text[end - 4 : end] == text[-4:]]
+    return text[ends[-1]] if ends else look_up(text)
+
+
 def _first_place(text):
     for match in range(len(text) - 1, 0, -1):
         for end in range(match, len(text)):
@@ -63,6 +68,7 @@ def _feeds_row_by_row(batch, last, guesses):
 MISTAKES = {
     "look_up": [
         (_last_token_only, "the longest ending"),
+        (_four_tokens_at_most, "the longest ending"),
         (_first_place, "the latest place counts"),
         (lambda text: text[-1], "the answer is None"),
     ],
