@@ -101,6 +101,8 @@ def _cuts_of_t5(outline: Outline, count: int, balance: str) -> Iterator[_Cut]:
             if is_last and stack is decoder:
                 names.append("lm_head")
             parts = _parts(stack, layers, is_first, is_last)
+            if not is_first:  # like layer 0, it keeps what all the stage's layers share
+                parts[0] = f"{stack.name}.0"
             passed_on = (f"after {encoder.name}",) if stack is decoder else ()
             yield _Cut(parts, (parts[-1], *passed_on), _weights_in(outline, names))
 
