@@ -188,9 +188,11 @@ class Story:
             raise
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.full)], ids=["few", "many"]
-)
+# In parts, since all in one test would come near its time limit on 2 cores.
+MANY = [pytest.param(range(first, first + 240), marks=pytest.mark.full) for first in range(60, 1500, 240)]
+
+
+@pytest.mark.parametrize("seeds", [range(60), *MANY], ids=str)
 def test_any_order_of_steps_gives_the_result_of_one_process(four, seeds):
     four.run(lambda: [Story(seed).tell() for seed in seeds])
 
