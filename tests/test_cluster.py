@@ -111,7 +111,6 @@ def test_a_fresh_cluster_beside_others(four):
         cluster.run(total)
 
 
-@pytest.mark.full
 def resident(pid=None):
     return psutil.Process(pid).memory_info().rss
 
@@ -125,7 +124,7 @@ def churn():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
-def test_a_rank_keeps_freed_memory_until_it_is_idle_or_memory_is_scarce(clusters):
+def test_a_rank_keeps_freed_memory_until_it_is_idle_or_memory_is_scarce():
     def with_free_memory(nbytes, work):
         with mock.patch.object(host, "free_memory", lambda: nbytes):
             return work()
@@ -134,15 +133,17 @@ def test_a_rank_keeps_freed_memory_until_it_is_idle_or_memory_is_scarce(clusters
         _, kept = with_free_memory(2**50, churn)
         return with_free_memory(0, lambda: eventually(lambda: resident() < kept - (60 << 20)))
 
-    cluster = clusters(1)
-    if cluster.device != "cpu":
-        pytest.skip("a GPU has an allocator of its own")
-    ((faults, kept),) = cluster.run(with_free_memory, 2**50, churn)
-    assert faults < 1000  # of 16,384 pages
-    assert eventually(lambda: resident(cluster.pids[0]) < kept - (60 << 20))
-    assert cluster.run(shrinks_while_busy) == [True]
+    # A fresh rank: in a shared one, the second tensor may land in a hole that an earlier test left and gave back.
+    with Cluster(1, device="cpu") as cluster:
+        if cluster.device != "cpu":
+            pytest.skip("a GPU has an allocator of its own")
+        ((faults, kept),) = cluster.run(with_free_memory, 2**50, churn)
+        assert faults < 1000  # of 16,384 pages
+        assert eventually(lambda: resident(cluster.pids[0]) < kept - (60 << 20))
+        assert cluster.run(shrinks_while_busy) == [True]
 
 
+@pytest.mark.full
 def test_preloading():
     with Cluster(1, device="cpu", preload=["wave"]) as cluster:
         assert cluster.run(lambda: "wave" in sys.modules) == [True]
