@@ -202,6 +202,7 @@ def test_what_cannot_be_estimated_is_refused():
         (llama, Mesh(), {"balance": "time"}, '"layers" or "cost"'),
         (llama, Mesh(), {"tokens": 0}, "from 1 up"),
         (tiny_config(transformers.T5Config), Mesh(), {"tokens": 10**9}, "tensors hold up to"),
+        (llama, Mesh(cp=2048), {"tokens": 10**6}, "cp up to 1,024"),
         (llama, Mesh(), {"dtype": "int8"}, "such as torch.bfloat16"),
         (transformers.LlamaConfig(num_hidden_layers=50_000), Mesh(), {}, "10,000 layers"),
     ]:
@@ -210,11 +211,18 @@ def test_what_cannot_be_estimated_is_refused():
         assert world_size() == 1
 
 
-def test_a_row_too_long_to_dry_run_saves_as_much_for_each_token():
+@pytest.mark.parametrize("mesh", [Mesh(tp=2), pytest.param(Mesh(cp=3), marks=pytest.mark.full)], ids=str)
+def test_a_row_too_long_to_dry_run_saves_as_much_for_each_token(mesh):
     config = tiny_config(transformers.GPTNeoXConfig)
-    short, long = (estimate_memory(config, Mesh(tp=2), tokens=tokens) for tokens in (10**3, 10**9))
+    short, long = (estimate_memory(config, mesh, tokens=tokens) for tokens in (1200, 1200 * 10**6))
     assert long[:3] == short[:3]
     assert long.activations == pytest.approx(10**6 * short.activations, rel=1e-4)
+
+
+def test_a_long_row_is_not_scaled_up_if_attention_saves_every_pair_of_tokens(monkeypatch):
+    monkeypatch.setattr("lablib.planner.machinery.limits._MAX_TOKENS", 64)
+    with pytest.raises(ValueError, match="grow faster than its rows, so use up to 64 tokens"):
+        estimate_memory(tiny_config(transformers.T5Config), Mesh(), tokens=65)
 
 
 @pytest.mark.full

@@ -301,6 +301,7 @@ def test_bad_input_is_explained():
         (lambda: plan_training(NEOX_20B, 8, mesh=Mesh(tp=4), **sizes), "make them equal"),
         (lambda: plan_training(NEOX_20B, 8, mesh=Mesh(8), **sizes), "name the axes"),
         (lambda: plan_training(NEOX_20B, 2, mesh=Mesh(ep=2), **sizes), "expert"),
+        (lambda: plan_training(NEOX_20B, 4, mesh=Mesh(cp=4), batch=1, length=2**20), "up to 262,144 tokens"),
         (lambda: plan_decoding(NEOX_20B, 2, mesh=Mesh(cp=2), **sizes), "use dp, pp and tp"),
         (lambda: plan_decoding(GPTNeoXConfig(hidden_act="mish"), 8, **sizes), "in this config, hidden_act"),
         (lambda: plan_decoding(T5_11B, 8, **sizes), "type gpt_neox, llama.*not t5"),

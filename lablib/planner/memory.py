@@ -13,12 +13,14 @@ from ..policies.machinery.cuts import check_balance
 from ..sharding.layout import Layout
 from .machinery.checks import check_estimate, check_pass, check_stages
 from .machinery.dealing import Load, Stage, deal
-from .machinery.limits import MAX_TOKENS
+from .machinery.limits import limit_growth, longest_row
 from .machinery.outline import outline_of
 from .machinery.recording import Pass, Recording, Weight, record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+_QUICK_BLOCKS = 512  # of ring attention, which a dry run goes through in seconds
 
 
 class Memory(NamedTuple):
@@ -58,14 +60,22 @@ def estimate_memory(
 
     # The model's own code says how its weights are split, and what its layers save.
     outline = outline_of(config, dtype)
-    length = min(int(tokens), MAX_TOKENS)
+    length = min(int(tokens), longest_row(mesh["cp"].size, _QUICK_BLOCKS))
     each = Pass(1, length, length, bool(recompute), bool(sequence_parallel))
     check_pass(outline, each)
     check_stages(outline, len(schedule.placement))
     load = deal(outline, schedule.placement, balance)[position]
     recording = record(outline, mesh, each, rank)
+    activations = _most_saved(recording, load, schedule, position)
+    if tokens > length:  # too long to dry-run, so scale it up
+        halved = record(outline, mesh, each._replace(length=length // 2, target_length=length // 2), rank)
+        limit_growth(length, activations, _most_saved(halved, load, schedule, position))
+        activations = activations * int(tokens) // length
+    return state_of(load, recording, mesh, zero, rank)._replace(activations=activations)
 
-    # A forward pass saves its activations, and they stay until its backward pass.
+
+def _most_saved(recording: Recording, load: Load, schedule: Schedule, position: int) -> int:
+    """A forward pass saves its activations, and they stay until its backward pass."""
     own = [stage for stage, place in enumerate(schedule.placement) if place == position]
     needs = {number: activations_of(stage, recording) for number, stage in zip(own, load.stages)}
     held = 0
@@ -76,9 +86,7 @@ def estimate_memory(
         elif action.kind == "B":
             peak = max(peak, held + needs[action.stage].recomputed)
             held -= needs[action.stage].kept
-    # A row too long to dry-run saves more in proportion: no layer that saves every pair of tokens gets this far.
-    activations = peak * int(tokens) // length
-    return state_of(load, recording, mesh, zero, rank)._replace(activations=activations)
+    return peak
 
 
 def state_of(load: Load, recording: Recording, mesh: Mesh, zero: int, rank: int = 0) -> Memory:

@@ -22,6 +22,7 @@ from ...runtime.dry_run import one_dry_rank
 from ...sharding.placement import layout_of
 from ...transport.hollow import NeedsValues, hollow
 from ...transport.torch_internals import running_backward_node, tree_leaves
+from .limits import limit_ring
 from .outline import Outline, has_experts, working_dtype
 from .parts import Boundary, Part, cut_into_parts
 
@@ -61,6 +62,7 @@ class Recording:
 
 def record(outline: Outline, mesh: Mesh, each: Pass, rank: int = 0) -> Recording:
     """It is made once for each way to split a layer. A refusal is a ValueError, and is remembered too."""
+    limit_ring(mesh["cp"].size, each.length)
     small = Mesh(**{axis: mesh[axis].size for axis in INNER_AXES})  # type: ignore[arg-type]
     found = _record_or_refuse(outline, small, mesh[INNER_AXES].index_of(rank), each)
     if isinstance(found, str):
