@@ -132,11 +132,11 @@ def test_a_cpu_hides_no_message_and_pays_for_the_pages_of_large_tensors():
     assert spent(replay(traced(0, *tensors), cpu)) == {"memory": 1 << 26}
 
 
-def test_a_cpu_copies_a_product_s_operands_and_reads_small_messages_in_shared_memory():
-    cpu = unit(synchronous=True, inside=(100, 1))
+def test_a_cpu_copies_a_product_s_operands_and_has_a_link_of_its_own_for_shared_memory():
+    cpu = unit(synchronous=True, inside=(100, 1), shared_memory=(3, 2))
     assert spent(replay(traced(0, work(5, 2), work(1, 3)), cpu)) == {"arithmetic": 5 + 2, "memory": 3}
     small = dataclasses.replace(call("all_reduce", 4, [0, 1]), shared_memory=True)
-    assert spent(replay(traced(0, small, stands_for=(1,)), cpu)) == {"messages": 2 * 4}
+    assert spent(replay(traced(0, small, stands_for=(1,)), cpu)) == {"messages": 2 * 3 + 4 * 2}
     assert spent(replay(traced(0, small, stands_for=(1,)), unit(inside=(100, 1)))) == {
         "messages": 2 * 100 + 4
     }
@@ -330,10 +330,23 @@ def test_a_machine_is_measured_alone_and_with_its_links(clusters):
     pair = measure_hardware(clusters(2))
     assert torch.equal(state, torch.get_rng_state())
     assert (alone.per_server, alone.inside, pair.per_server) == (1, "nvlink", 2)
-    assert 1e-13 < pair.inside[1] < 1e-6
+    assert 1e-13 < pair.inside[1] < 1e-6 and alone.shared_memory is None
     for machine in alone, pair:
         assert machine.synchronous == (lablib.device().type == "cpu")
         assert 1e8 < machine.float32_flops < 1e16 and 1e7 < machine.bandwidth < 1e14
         assert 1e-7 < machine.launch < 1e-2 and machine.memory > 1e8
     with pytest.raises(ValueError, match="takes a Cluster"):
         measure_hardware(2)
+
+
+@pytest.mark.full
+def test_a_measured_slow_link_slows_the_small_calls_of_a_replay_too():
+    def small_call():
+        with lablib.trace(ops=True) as t:
+            comm.all_reduce(torch.ones(4, device=lablib.device()), Mesh(2)[0])
+        return t
+
+    alpha = 5e-3
+    with lablib.Cluster(2, device="cpu", quiet=True, link=(alpha, 0)) as cluster:
+        run = replay(cluster.run(small_call), measure_hardware(cluster))
+    assert run.times["messages"] > alpha  # of its two hops

@@ -35,6 +35,7 @@ class Hardware:
     trees: bool = False  # as under NCCL: a collective waits for log2(n) hops, not for a ring's n - 1
     synchronous: bool = False  # as on a CPU: the host is the device, so it cannot launch ahead
     paging: float = 0.0  # on a CPU, seconds per byte for the fresh pages of a large tensor
+    shared_memory: tuple[float, float] | None = None  # on a CPU, the link of calls that skip the backend
 
     def __post_init__(self) -> None:
         check_hardware(self)

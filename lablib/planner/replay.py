@@ -124,8 +124,6 @@ class Rank:
         """A tensor can leave once the device has computed it. The last rank to come makes the call ready."""
         if event.op == "recv" and not call.needs_receiver:
             return
-        if self.hardware.synchronous and event.shared_memory:  # each rank only reads the others' tensors
-            call.seconds = {"inside": self.hardware.seconds(0, event.nbytes * len(event.group))}
         call.ready = max(call.ready, self.device)
         call.missing -= 1
         if call.missing == 0:

@@ -17,7 +17,7 @@ def check_hardware(hardware: Any) -> None:
             raise ValueError(f"{name} is a number of seconds from 0 up, not {getattr(hardware, name)!r}")
     if not (isinstance(hardware.fusion, Real) and 0 <= float(hardware.fusion) <= 1):
         raise ValueError(f"fusion is a share from 0 to 1, not {hardware.fusion!r}")
-    for link in hardware.inside, hardware.between:
+    for link in hardware.inside, hardware.between, hardware.shared_memory or hardware.inside:
         alpha_and_beta(link)
         if isinstance(link, list):  # a Hardware is a key in caches
             raise ValueError(f"write a link as a tuple: {tuple(link)}")

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...comm import Event, Trace
@@ -69,10 +69,14 @@ def match_calls(traces: Sequence[Trace], hardware: Hardware) -> list[list[Call]]
     streams: dict[Hashable, list[Call]] = defaultdict(list)
     by_trace = [_enter(trace, places, streams, hardware.per_server) for trace in traces]
     price = functools.cache(functools.partial(seconds_by_level, hardware=hardware))
+    short_cut = replace(hardware, inside=hardware.shared_memory or hardware.inside)
+    price_short_cut = functools.cache(functools.partial(seconds_by_level, hardware=short_cut))
     for call in itertools.chain(*streams.values()):
         _check_complete(call, traces)
         nbytes = max([event.nbytes for event in call.events.values()])  # uneven blocks wait for the largest
-        call.seconds = price(call.events[call.senders[0]].op, nbytes, call.spread.group)
+        sent = call.events[call.senders[0]]
+        own_price = price_short_cut if sent.shared_memory else price
+        call.seconds = own_price(sent.op, nbytes, call.spread.group)
         call.missing = len(call.senders) + call.needs_receiver
     return by_trace
 

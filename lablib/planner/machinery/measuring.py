@@ -20,7 +20,7 @@ from ..hardware import LARGE_BLOCK, Hardware
 
 _ROUNDS = 10
 _WARM_UP = 2  # of those
-_MESSAGES = 1 << 12, 1 << 21, 1 << 24  # bytes
+_MESSAGES = 1 << 12, 1 << 17, 1 << 21, 1 << 24  # bytes. Two of them fit in shared memory
 Probe = tuple[Callable[[], object], float]  # some work, and its flops, bytes or launches
 
 
@@ -40,7 +40,8 @@ def measure_hardware(cluster: Cluster | None = None) -> Hardware:
     with torch.inference_mode(False), torch.enable_grad():
         probes = [_products(torch.bfloat16), _products(torch.float32), _elementwise(), _tiny_layers()]
         flops, float32_flops, bandwidth, launches, new_bytes = _rates([*probes, _new_tensors()], everyone)
-    inside, between = _links(per_server)
+    mesh = Mesh((everyone.size // per_server, per_server))
+    samples = measure(mesh, _MESSAGES, repeats=5)
     return Hardware(
         memory=-_most(-_memory(per_server), everyone),
         flops=flops,
@@ -52,8 +53,9 @@ def measure_hardware(cluster: Cluster | None = None) -> Hardware:
         synchronous=not on_gpu,
         paging=0.0 if on_gpu else max(0.0, 1 / new_bytes - 1 / bandwidth),
         per_server=per_server,
-        inside=inside,
-        between=between,
+        inside=_link(samples, mesh, axis=1) or Hardware.inside,
+        between=_link(samples, mesh, axis=0) or Hardware.between,
+        shared_memory=_link(samples, mesh, axis=1, shared_memory=True),
     )
 
 
@@ -173,17 +175,12 @@ def _kernel_overhead() -> float:
     return float(start.elapsed_time(end)) / 1e3 / 200
 
 
-def _links(per_server: int) -> tuple[str | tuple[float, float], str | tuple[float, float]]:
-    """Inside a server and between servers. One that the ranks do not span keeps `Hardware`'s default."""
-    servers = world.world_size() // per_server
-    mesh = Mesh((servers, per_server))
-    samples = measure(mesh, _MESSAGES, repeats=5)
-    inside = _link(samples, mesh, 1) if per_server > 1 else Hardware.inside
-    between = _link(samples, mesh, 0) if servers > 1 else Hardware.between
-    return inside, between
-
-
-def _link(samples: list[Sample], mesh: Mesh, axis: int) -> tuple[float, float]:
-    """One alpha and beta for all collectives, through the backend. A replay prices shared memory by itself."""
-    fits = fit_links([sample for sample in samples if sample.axis == axis and not sample.shared_memory], mesh)
+def _link(
+    samples: list[Sample], mesh: Mesh, axis: int, shared_memory: bool = False
+) -> tuple[float, float] | None:
+    """One alpha and beta for all collectives, if the ranks have such a link."""
+    on_link = [sample for sample in samples if sample.axis == axis and sample.shared_memory == shared_memory]
+    if not on_link:
+        return None
+    fits = fit_links(on_link, mesh)
     return statistics.median(fit.alpha for fit in fits), statistics.median(fit.beta for fit in fits)
