@@ -153,6 +153,15 @@ def test_an_operation_counts_only_the_bytes_that_it_touches():
     assert found == [(name, read, written) for name, (_, read, written) in cases.items()]
 
 
+def test_a_copy_onto_itself_launches_nothing():
+    rows = torch.ones(2, 8)
+    with trace(ops=True) as record:
+        rows.copy_(rows.detach())
+        rows[1].copy_(rows[1])
+        rows[1].copy_(rows[0])
+    assert [(op.name, op.read, op.written) for op in only(Operation, record)] == [("copy_", 32, 32)]
+
+
 def test_a_fused_optimizer_is_one_operation():
     (update,) = [op for op in only(Operation, train_net(fused=True)) if op.name == "_fused_adamw_"]
     assert (update.read, update.written) == (4 * NET_BYTES + 3 * 4, 3 * NET_BYTES)

@@ -115,7 +115,7 @@ class Recorder(Ledger):
             self._awaiting_backward += made
         if not (blocks or made) or (place.phase == "update" and _counts_steps(inputs)):
             return result
-        if operator.launches:
+        if operator.launches and not _copies_onto_itself(operator, inputs, blocks):
             self._launched(operator, args, kwargs, result, inputs, outputs, place)
         if operator.waits_for_device(args, kwargs) or self._copies_to_host(operator, args, kwargs, outputs):
             self._log.append(Synchronize(place.site))
@@ -208,6 +208,14 @@ def note(entry: Any) -> None:
 
 def _allocation(block: Block) -> Allocation:
     return Allocation(block.number, block.nbytes, block.kind, block.module)
+
+
+def _copies_onto_itself(operator: Operator, inputs: list[Tensor], blocks: list[Block]) -> bool:
+    """torch skips such a copy."""
+    if operator.name != "copy_" or len(inputs) != 2 or len(blocks) != 2 or blocks[0] is not blocks[1]:
+        return False
+    views = {(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in inputs}
+    return len(views) == 1
 
 
 def _counts_steps(inputs: list[Tensor]) -> bool:
