@@ -132,6 +132,15 @@ def test_a_cpu_hides_no_message_and_pays_for_the_pages_of_large_tensors():
     assert spent(replay(traced(0, *tensors), cpu)) == {"memory": 1 << 26}
 
 
+@pytest.mark.parametrize(
+    ("name", "read", "on_a_cpu"), [("add", 8, 12), ("add_", 8, 8), ("fill_", 0, 4), ("copy_", 4, 8)]
+)
+def test_a_cpu_writes_in_place_what_it_has_fetched_at_no_cost(name, read, on_a_cpu):
+    recorded = traced(0, work(0)._replace(name=name, read=read, written=4))
+    assert spent(replay(recorded, unit(synchronous=True))) == {"memory": on_a_cpu}
+    assert spent(replay(recorded, unit())) == {"memory": read + 4}
+
+
 def test_a_cpu_copies_a_product_s_operands_and_has_a_link_of_its_own_for_shared_memory():
     cpu = unit(synchronous=True, inside=(100, 1), shared_memory=(3, 2))
     assert spent(replay(traced(0, work(5, 2), work(1, 3)), cpu)) == {"arithmetic": 5 + 2, "memory": 3}

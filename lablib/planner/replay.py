@@ -151,8 +151,10 @@ class Rank:
 
 
 def cpu_kernel(hardware: Hardware, op: Operation) -> tuple[float, str]:
-    """A CPU copies a product's operands into blocks that fit its cache, and does no arithmetic meanwhile."""
+    """A CPU's core spends its time waiting for bytes to reach its cache."""
+    if op.name.endswith("_") and op.name != "copy_":  # in place, it writes to what it has just fetched
+        op = op._replace(read=max(op.read, op.written), written=0)
     seconds, bound = hardware.kernel(op)
-    if bound == "arithmetic":
+    if bound == "arithmetic":  # it first copies a product's operands into blocks that fit
         seconds += hardware.seconds(0, op.read + op.written)
     return seconds, bound

@@ -136,7 +136,8 @@ def _elementwise() -> Probe:
             (F.silu(gate) * up).softmax(-1)
             gate.lerp_(up, 0.1)
 
-    tensors_moved = 2 + 3 + 2 + 3
+    in_place = 3 if world.device().type == "cuda" else 2  # as a replay counts it
+    tensors_moved = 2 + 3 + 2 + in_place
     return work, count * tensors_moved * pattern.nbytes
 
 
