@@ -135,6 +135,36 @@ def test_progress_bars_subprocesses_and_line_magics(notebook):
     assert "Wall time" in notebook.run("%%ranks 0\n%time y = 3")
 
 
+COMPILES = """
+import numba, time
+from lablib.kernels.cpu_launch import _compiling
+kernel = numba.njit(lambda: 1)
+print("before")
+if lablib.rank() == 0:
+    with _compiling(kernel):
+        kernel()
+print("after")
+"""
+
+
+def test_a_notebook_shows_that_a_kernel_compiles_and_keeps_no_trace_of_it(notebook):
+    """Else nbval would fail it on a machine whose cache of kernels is empty."""
+    assert notebook.run(COMPILES) == "before\nafter\n"
+    assert "Compiling the <lambda> kernel" in notebook.updates[0]["text/plain"]
+    assert notebook.displays == [{}] and notebook.updates[-1] == {}
+
+    assert notebook.run(f"%%ranks{COMPILES}time.sleep(2)") == "[ranks 0-3] before\n[ranks 0-3] after\n"
+    assert any("[rank 0] Compiling the" in update.get("text/plain", "") for update in notebook.updates)
+    assert notebook.displays == [{}] and notebook.updates[-1] == {}
+
+
+def test_a_terminal_is_told_that_a_kernel_compiles(clusters, capsys):
+    exec(f"import lablib{COMPILES}", {})
+    assert capsys.readouterr().err.startswith("Compiling the <lambda> kernel")
+    clusters(2).run(exec, f"import lablib{COMPILES}", {})
+    assert capsys.readouterr().err.startswith("[rank 0] Compiling the <lambda> kernel")
+
+
 def test_a_long_cell_shows_progress_and_can_be_interrupted(notebook):
     interrupted = []
 

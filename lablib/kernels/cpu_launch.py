@@ -6,10 +6,9 @@ at a named tuple, and `previous` is the last part of this launch that the thread
 
 import fcntl
 import struct
-import sys
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,6 +19,7 @@ from numba import types
 from numba.core import event
 from torch import Tensor
 
+from ..runtime.notices import notice
 from . import cpu_threads
 from .reference import Launch
 
@@ -140,11 +140,13 @@ def _compiling(kernel: Any) -> Iterator[None]:
 class _Announcer(event.Listener):
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
+        self._shown = ExitStack()
 
     def on_start(self, what: Any) -> None:
         if what.data["dispatcher"] is self._kernel:
-            notice = f"Compiling the {self._kernel.__name__} kernel for this processor: some seconds, just this once."
-            print(notice, file=sys.stderr, flush=True)
+            line = f"Compiling the {self._kernel.__name__} kernel for this processor: some seconds, just this once."
+            self._shown.enter_context(notice(line))
 
     def on_end(self, what: Any) -> None:
-        pass
+        if what.data["dispatcher"] is self._kernel:
+            self._shown.close()

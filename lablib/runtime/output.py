@@ -43,10 +43,16 @@ class Output:
     def _clear(self) -> None:
         self._items: list[Item] = []
         self._native = self._tail = ""
+        self.notice = ""  # the latest. A notebook shows it only while the job runs
         self._size = self._displays = self._overflow = 0
 
     def add(self, kind: str, content: Any) -> None:
         with self._lock:
+            if kind == "notice":
+                if in_notebook():
+                    self.notice = content
+                    return
+                kind = "stderr"
             if kind in ("display", "result"):
                 self._displays += kind == "display"
                 if self._displays <= MAX_DISPLAYS or kind == "result":
@@ -143,17 +149,31 @@ def _show_item(ranks: list[int], kind: str, content: Any) -> None:
         display(content[0], metadata=content[1], raw=True)
 
 
-class Progress:
-    """Signs of life from a long job.
+class PassingDisplay:
+    """It is born empty, updated in place and emptied at the end, so saved outputs do not depend on timing."""
 
-    A notebook gets one display that is born empty, updated in place and emptied at the end, so the
-    saved outputs do not depend on timing. A terminal gets the text so far, every few seconds.
-    """
+    def __init__(self) -> None:
+        self._handle = None
+
+    def update(self, text: str) -> None:
+        from IPython.display import display
+
+        self._handle = self._handle or display({}, raw=True, display_id=True)
+        if self._handle:
+            self._handle.update({"text/plain": text}, raw=True)
+
+    def clear(self) -> None:
+        if self._handle:
+            self._handle.update({}, raw=True)
+
+
+class Progress:
+    """Signs of life from a long job. A terminal gets the text so far, every few seconds."""
 
     def __init__(self, outputs: Mapping[int, Output]) -> None:
         self._outputs = outputs
         self._notebook = in_notebook()
-        self._handle = None
+        self._display = PassingDisplay()
         self._started = time.monotonic()
         self._due = self._started + (1 if self._notebook else 5)
 
@@ -165,24 +185,20 @@ class Progress:
         if not self._notebook:
             show(self._outputs)
             return
-        from IPython.display import display
-
         text = f"Running for {now - self._started:.0f} s\n"
         text += "".join(_labelled(ranks, line) for ranks, line in fold(doing))
         printed = {rank: _last_lines(output) for rank, output in self._outputs.items()}
         recent = "".join(_labelled(ranks, lines) for ranks, lines in fold(printed) if lines)
         if recent:
             text += f"\n{recent}"
-        self._handle = self._handle or display({}, raw=True, display_id=True)
-        if self._handle:
-            self._handle.update({"text/plain": text.rstrip()}, raw=True)
+        self._display.update(text.rstrip())
 
     def finish(self) -> None:
-        if self._handle:
-            self._handle.update({}, raw=True)
+        self._display.clear()
         show(self._outputs)
 
 
 def _last_lines(output: Output) -> str:
     text = "".join(content for _, content in output.peek() if isinstance(content, str))
-    return "\n".join(line[:200] for line in text.splitlines()[-5:])
+    lines = [*output.notice.splitlines(), *text.splitlines()[-5:]]
+    return "\n".join(line[:200] for line in lines)

@@ -100,6 +100,7 @@ class Worker:
         sys.modules["__main__"] = types.ModuleType("__main__")  # where the user's variables live
         sys.stdout = _Stream(self, "stdout", 1)
         sys.stderr = _Stream(self, "stderr", 2)
+        self.notices = _Stream(self, "notice", 2)
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def serve(self) -> NoReturn:
