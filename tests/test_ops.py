@@ -1,6 +1,7 @@
 """`trace(ops=True)`: operations, allocations and waits."""
 
 import gc
+import itertools
 import json
 import weakref
 from collections import Counter
@@ -437,6 +438,17 @@ def test_a_pipelines_sends_are_waited_for_later(two):
         assert not [op for op in only(Operation, record) if op.dtype == "uint8"]  # the packets
         waited = {wait.event for wait in only(Wait, record)}
         assert waited == {i for i, event in enumerate(record.events) if event.asynchronous}
+
+
+def test_a_pipelines_host_waits_for_each_message_that_arrives(two):
+    for record in *two.run(pipeline_step), *lablib.dry_run(pipeline_step, Mesh(pp=2)):
+        steps = [op for op in record.ops if type(op) not in (Allocation, Release)]
+        after_receiving = [
+            type(following)
+            for op, following in itertools.pairwise(steps)
+            if type(op) is Message and record.events[op.event].op == "recv"
+        ]
+        assert after_receiving == [Synchronize] * 2
 
 
 def sharded_step(mesh, zero):

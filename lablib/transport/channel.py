@@ -20,7 +20,7 @@ from torch import Tensor
 from . import nccl, shared, startup, tap, timing, world
 from .calls import describe, new_call
 from .groups import Group
-from .observers import Observed, unseen
+from .observers import Observed, host_waits, unseen
 from .tensors import plain
 from .timing import Timer
 from .torch_internals import eager
@@ -87,6 +87,7 @@ class Channel:
         with self._traced("recv", self._src, label, tensors), unseen:
             arrived, note = self._recv(more)
             tensors += arrived
+        host_waits()  # for the header
         return observed.deliver(tensors), note
 
     def expect_gradients_of(self, label: str) -> None:

@@ -20,6 +20,8 @@ class Observer(Protocol):
 
     def used_as(self, tensor: Tensor, kind: str) -> None: ...
 
+    def host_waits(self) -> None: ...
+
 
 class _Unseen(threading.local):
     """`with unseen:` hides this thread's operations, and the tensors that they make."""
@@ -52,6 +54,13 @@ class Observed:
             delivery([tensor for tensor in results if isinstance(tensor, Tensor)])
         self._held = None
         return result
+
+
+def host_waits() -> None:
+    """A route has read a value, for which a GPU's host would have waited."""
+    if not unseen.depth:
+        for observer in observers:
+            observer.host_waits()
 
 
 def counted_as(kind: str, tensor: Tensor) -> Tensor:

@@ -68,6 +68,8 @@ class Ledger(EagerMode):
 
     def released(self, block: Block) -> None: ...
 
+    def host_waits(self) -> None: ...
+
     def run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         self.enter(tensors_of(args, kwargs), made=operator.lifts)
         result = operator.function(*args, **kwargs)

@@ -67,10 +67,13 @@ class Recorder(Ledger):
         @eager
         def noted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if tensor.is_cpu and self.is_here(tensor) and not unseen.depth and self in dispatch_modes():
-                self._log.append(Synchronize(self._whereabouts.now().site))
+                self.host_waits()
             return read(tensor, *args, **kwargs)
 
         return noted
+
+    def host_waits(self) -> None:
+        self._log.append(Synchronize(self._whereabouts.now().site))
 
     def message(self, event: int) -> Callable[[], None]:
         """It returns what records the wait."""
