@@ -68,17 +68,22 @@ def match_calls(traces: Sequence[Trace], hardware: Hardware) -> list[list[Call]]
     places = {rank: place for place, trace in enumerate(traces) for rank in (trace.rank, *trace.stands_for)}
     streams: dict[Hashable, list[Call]] = defaultdict(list)
     by_trace = [_enter(trace, places, streams, hardware.per_server) for trace in traces]
-    price = functools.cache(functools.partial(seconds_by_level, hardware=hardware))
-    short_cut = replace(hardware, inside=hardware.shared_memory or hardware.inside)
-    price_short_cut = functools.cache(functools.partial(seconds_by_level, hardware=short_cut))
+    price = functools.cache(functools.partial(_price, hardware))
     for call in itertools.chain(*streams.values()):
         _check_complete(call, traces)
         nbytes = max([event.nbytes for event in call.events.values()])  # uneven blocks wait for the largest
         sent = call.events[call.senders[0]]
-        own_price = price_short_cut if sent.shared_memory else price
-        call.seconds = own_price(sent.op, nbytes, call.spread.group)
+        call.seconds = price(sent.op, nbytes, call.spread.group, sent.shared_memory)
         call.missing = len(call.senders) + call.needs_receiver
     return by_trace
+
+
+def _price(
+    hardware: Hardware, op: str, nbytes: int, group: Sequence[int], shared_memory: bool
+) -> dict[str, float]:
+    if shared_memory and hardware.shared_memory:
+        hardware = replace(hardware, inside=hardware.shared_memory)
+    return seconds_by_level(op, nbytes, group, hardware)
 
 
 def _enter(
